@@ -1,0 +1,1 @@
+//! The oxcl command: launcher, benchmark and reports.

@@ -1,0 +1,20 @@
+//! The words that every other oxcl crate speaks: data types, reductions, errors and settings.
+//!
+//! This crate is internal to oxcl and may change in any release. Use the `oxcl` crate.
+
+mod call;
+mod dtype;
+mod error;
+pub mod fork;
+mod named;
+mod op;
+pub mod reduce;
+pub mod settings;
+
+pub use call::{Algorithm, Backend, CallKind, MAX_CHANNELS, MAX_RANKS, Protocol, Signature, Transport};
+pub use dtype::{DataType, Element};
+pub use error::{Cause, Error, Fault, Ranks, Result, Side};
+pub use float8::{F8E4M3, F8E5M2};
+pub use half::{bf16, f16};
+pub use named::UnknownName;
+pub use op::{OpKind, ReduceOp, Scalar};

@@ -1,0 +1,1 @@
+//! Element-wise reduction in the fixed order.

@@ -1,0 +1,1 @@
+//! Internal to oxcl: the CUDA driver, device memory and kernels.

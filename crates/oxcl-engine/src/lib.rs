@@ -1,0 +1,1 @@
+//! Internal to oxcl: the executors that run schedules, and the watchdog.

@@ -1,0 +1,14 @@
+//! Collective algorithms as pure data, with their checker and their cost model.
+//!
+//! Nothing here touches a socket, a clock or a buffer: the engine's executors run the schedules.
+//! This crate is internal to oxcl and may change in any release. Use the `oxcl` crate.
+
+#![forbid(unsafe_code)]
+
+mod layout;
+mod schedule;
+mod topology;
+
+pub use layout::{Layout, Span};
+pub use schedule::{Action, Bounds, Form, Operand, Place, Round, Schedule, Send, Source, Step};
+pub use topology::Topology;

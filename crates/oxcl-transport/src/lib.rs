@@ -1,0 +1,1 @@
+//! Internal to oxcl: links between two ranks.

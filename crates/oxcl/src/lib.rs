@@ -1,0 +1,1 @@
+//! Collective communication for distributed training, on CPUs and GPUs.
