@@ -5,10 +5,16 @@
 
 #![forbid(unsafe_code)]
 
+mod algorithms;
+mod cost;
 mod layout;
+mod lower;
+mod plan;
 mod schedule;
 mod topology;
 
+pub use algorithms::{Pattern, build, keeps_order, supports};
+pub use cost::{Fabric, choose};
 pub use layout::{Layout, Span};
 pub use schedule::{Action, Bounds, Form, Operand, Place, Round, Schedule, Send, Source, Step};
 pub use topology::Topology;
