@@ -1,0 +1,128 @@
+//! The float kernel: a few inputs loaded, combined in the fixed order and stored, all in registers.
+//!
+//! The number of inputs and their widths are branches inside the loop, not copies of it. They go the
+//! same way every time, so they cost little, and the crate stays quick to compile.
+
+use std::ops::Range;
+
+use super::Input;
+use super::format::{Format, Plain};
+use super::table::Finish;
+use super::vector::Float;
+
+pub(super) trait Op {
+    unsafe fn apply<V: Float>(a: V, b: V) -> V;
+}
+
+macro_rules! ops {
+    ($($name:ident => $method:ident),+) => {$(
+        pub(super) struct $name;
+
+        impl Op for $name {
+            #[inline(always)]
+            unsafe fn apply<V: Float>(a: V, b: V) -> V {
+                // SAFETY: the caller has the CPU features of `V`.
+                unsafe { V::$method(a, b) }
+            }
+        }
+    )+};
+}
+ops!(Sum => add, Product => mul, Max => max, Min => min);
+
+/// Reduces between one and `MOST` inputs; `MOST` is 2 or 8.
+#[inline(always)]
+pub(super) unsafe fn reduce<V: Float, F: Format<V> + Format<V::Lane>, O: Op, const MOST: usize>(
+    inputs: &[Input],
+    out: *mut u8,
+    count: usize,
+    finish: Finish,
+) {
+    let whole = count - count % V::LANES;
+    // SAFETY: the two ranges make up the caller's `count` elements.
+    unsafe {
+        if V::LANES > 1 && whole > 0 {
+            pass::<V, F, O, MOST>(inputs, out, 0..whole, finish);
+        }
+        lane_by_lane::<V::Lane, F, O, MOST>(inputs, out, if V::LANES > 1 { whole } else { 0 }..count, finish);
+    }
+}
+
+/// Not inlined, so that all instruction sets share one copy.
+#[inline(never)]
+unsafe fn lane_by_lane<V: Float, F: Format<V>, O: Op, const MOST: usize>(
+    inputs: &[Input],
+    out: *mut u8,
+    range: Range<usize>,
+    finish: Finish,
+) {
+    // SAFETY: the caller's promise.
+    unsafe { pass::<V, F, O, MOST>(inputs, out, range, finish) }
+}
+
+/// `range` holds a whole number of registers.
+#[inline(always)]
+unsafe fn pass<V: Float, F: Format<V>, O: Op, const MOST: usize>(
+    inputs: &[Input],
+    out: *mut u8,
+    range: Range<usize>,
+    finish: Finish,
+) {
+    // SAFETY: the caller has the features of `V` and passes at least one input; all buffers cover `range`.
+    unsafe {
+        let divisor = V::splat(finish.divisor);
+        let mut index = range.start;
+        while index < range.end {
+            let mut value = two::<V, F, O>(inputs, 0, index);
+            if MOST > 2 && inputs.len() > 2 {
+                value = O::apply(value, two::<V, F, O>(inputs, 2, index));
+                if inputs.len() > 4 {
+                    let mut right = two::<V, F, O>(inputs, 4, index);
+                    if inputs.len() > 6 {
+                        right = O::apply(right, two::<V, F, O>(inputs, 6, index));
+                    }
+                    value = O::apply(value, right);
+                }
+            }
+            if finish.divisor != 1 {
+                value = V::div(value, divisor);
+            }
+            value = V::canonical(value);
+            if is_narrow::<V, F>() && finish.narrow {
+                F::store(out.add(index * F::SIZE), value);
+            } else {
+                Plain::store(out.add(index * size_of::<V::Lane>()), value);
+            }
+            index += V::LANES;
+        }
+    }
+}
+
+/// Input `first` combined with the next one, if there is one.
+#[inline(always)]
+unsafe fn two<V: Float, F: Format<V>, O: Op>(inputs: &[Input], first: usize, index: usize) -> V {
+    // SAFETY: the caller has checked that input `first` exists.
+    unsafe {
+        let value = load::<V, F>(*inputs.get_unchecked(first), index);
+        match inputs.get(first + 1) {
+            Some(&next) => O::apply(value, load::<V, F>(next, index)),
+            None => value,
+        }
+    }
+}
+
+#[inline(always)]
+unsafe fn load<V: Float, F: Format<V>>(input: Input, index: usize) -> V {
+    // SAFETY: the input holds a register's worth of elements from `index`.
+    unsafe {
+        if is_narrow::<V, F>() && !input.wide {
+            F::load(input.data.add(index * F::SIZE))
+        } else {
+            Plain::load(input.data.add(index * size_of::<V::Lane>()))
+        }
+    }
+}
+
+#[inline(always)]
+const fn is_narrow<V: Float, F: Format<V>>() -> bool {
+    F::SIZE < size_of::<V::Lane>()
+}
