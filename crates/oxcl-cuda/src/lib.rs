@@ -1,1 +1,22 @@
-//! Internal to oxcl: the CUDA driver, device memory and kernels.
+//! The CUDA driver, loaded at run time, and oxcl's kernels.
+//!
+//! Nothing here knows of ranks or schedules. Nothing initialises CUDA until a [`Device`] is counted or
+//! opened, and every call leaves the calling thread's current context as it found it.
+//! This crate is internal to oxcl and may change in any release. Use the `oxcl` crate.
+
+// The whole crate is the edge to the driver.
+#![allow(unsafe_code)]
+
+mod device;
+mod driver;
+mod launch;
+mod memory;
+mod shareable;
+mod stream;
+
+pub use device::{Current, Device};
+pub use driver::version;
+pub use launch::{Call, Compute, Envelope, Input, Launcher, Status, Target, Trouble, Width, spill_slots};
+pub use memory::{Allocation, Pinned};
+pub use shareable::Shareable;
+pub use stream::{OwnedStream, Stream, WordOps};

@@ -1,0 +1,437 @@
+//! Gathers copies and reductions into as few kernel launches as keep their order.
+//!
+//! The `repr(C)` structs mirror kernels/kernels.cu. A launch first checks that its rank has not failed, and
+//! that every value from a peer belongs to this call. If not, it reads no data, fills what it was asked to
+//! with NaN, poisons the rank's outboxes and says why in the [`Status`].
+
+use std::ffi::CStr;
+use std::ops::Range;
+use std::ptr;
+use std::sync::atomic::AtomicU64;
+
+use oxcl_core::{DataType, ReduceOp, Result, Scalar, bf16, f16};
+
+use crate::driver::{Handle, cuda};
+use crate::{Current, Stream};
+
+const PTX: &str = concat!(include_str!("../kernels/kernels.ptx"), "\0");
+const THREADS: u32 = 256;
+const MAX_STEPS: usize = 16;
+const MAX_OPERANDS: usize = 32;
+const MAX_NOTES: usize = 40;
+/// The most inputs of a step in the kernel. It is a power of two, so groups of it keep the fixed order.
+const MAX_INPUTS: usize = 16;
+
+/// Each kernel, and how many of its blocks fit a multiprocessor.
+const KERNELS: [(&CStr, u32); 8] = [
+    (c"oxcl_copy", 4),
+    (c"oxcl_int8", 4),
+    (c"oxcl_int32", 4),
+    (c"oxcl_int64", 4),
+    (c"oxcl_float8", 2),
+    (c"oxcl_float16", 3),
+    (c"oxcl_float32", 4),
+    (c"oxcl_float64", 4),
+];
+
+fn reducing_kernel(dtype: DataType) -> usize {
+    match (dtype.is_float(), dtype.size()) {
+        (false, 1) => 1,
+        (false, 4) => 2,
+        (false, _) => 3,
+        (true, size) => 4 + size.ilog2() as usize,
+    }
+}
+
+pub(crate) struct Kernels([Handle; KERNELS.len()]);
+
+impl Kernels {
+    pub fn load(current: &Current) -> Result<Self> {
+        let (driver, mut module) = (current.device.driver, ptr::null_mut());
+        // SAFETY: `PTX` is a C string. The module is never unloaded.
+        unsafe { cuda!(driver, cuModuleLoadData(&mut module, PTX.as_ptr().cast())) }?;
+        let mut kernels = Self([ptr::null_mut(); KERNELS.len()]);
+        for (function, (name, _)) in kernels.0.iter_mut().zip(KERNELS) {
+            // SAFETY: the name is a C string, and both are valid places for the answers.
+            unsafe {
+                cuda!(driver, cuModuleGetFunction(function, module, name.as_ptr()))?;
+                // Asking about a function makes a lazy driver load it now, and not at its first launch.
+                cuda!(driver, cuFuncGetAttribute(&mut 0, 0, *function))?;
+            }
+        }
+        Ok(kernels)
+    }
+}
+
+/// Words in pinned memory through which the host stops kernels, and kernels say why they stopped.
+#[repr(C)]
+#[derive(Debug)]
+pub struct Status {
+    /// Not 0 once the rank has failed. Either side sets it, and neither clears it.
+    pub failed: AtomicU64,
+    /// If a kernel found the trouble, its [`Call::number`]; else 0. The fields below are written before it.
+    pub call: AtomicU64,
+    /// A [`Trouble`].
+    pub trouble: AtomicU64,
+    /// The peer whose envelope showed it.
+    pub peer: AtomicU64,
+    /// The signature in that envelope.
+    pub signature: [AtomicU64; 3],
+}
+
+/// What a kernel can find wrong with a value from a peer.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Trouble {
+    /// The peer has failed.
+    Poisoned = 1,
+    /// The value has another length than expected, or lies outside the outbox.
+    Malformed = 2,
+    /// The peer is in another call.
+    OtherCall = 3,
+}
+
+/// What all launches of one call share.
+#[derive(Debug, Clone, Copy)]
+pub struct Call {
+    /// The type of the elements.
+    pub dtype: DataType,
+    /// The op, if anything is reduced.
+    pub op: ReduceOp,
+    /// What an average divides by.
+    pub ranks: u32,
+    /// The first and last word of the signature that envelopes must hold.
+    pub signature: [u64; 2],
+    /// What to call it in the [`Status`]. Not 0.
+    pub number: u64,
+    /// The device address of the [`Status`].
+    pub status: u64,
+    /// The device addresses of this rank's outboxes, or 0. An outbox's first word is its poison.
+    pub outboxes: [u64; 2],
+    /// CUDA blocks per launch. With 0, the amount of work chooses.
+    pub blocks: u32,
+}
+
+/// How an input is stored.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Width {
+    /// As the call's type.
+    Narrow,
+    /// As the accumulator's type.
+    Wide,
+    /// As the call's type, and yet to be multiplied by the op's factor.
+    Scaled,
+}
+
+/// Where a peer says what it has put in its outbox for us.
+///
+/// An envelope is four words: a signature, then the index of a word in the outbox. From there on, each word
+/// is the offset of one message in bytes, times 2^32, plus its length.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Envelope {
+    /// The index of its first word in the outbox. Not 0.
+    pub word: u32,
+    /// Which of its messages is wanted.
+    pub message: u32,
+    /// The length of the outbox in bytes.
+    pub reach: u32,
+    /// Whose it is.
+    pub peer: u32,
+    /// The middle word of the signature that it must hold.
+    pub count: u64,
+}
+
+/// One input of a step.
+#[derive(Debug, Clone, Copy)]
+pub struct Input {
+    /// The device address of the value, or with an envelope, of the outbox.
+    pub address: u64,
+    /// How it is stored.
+    pub width: Width,
+    /// Where to look it up, if a peer sent it.
+    pub envelope: Option<Envelope>,
+}
+
+/// What a step does.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Compute {
+    /// Stores its one input unchanged.
+    Copy,
+    /// Reduces its inputs in the fixed order, to the accumulator's type.
+    Accumulate,
+    /// Reduces likewise, divides if averaging, and rounds to the call's type.
+    Finish,
+}
+
+/// Where a step writes.
+#[derive(Debug, Clone, Copy)]
+pub struct Target {
+    /// The device address.
+    pub address: u64,
+    /// How many elements.
+    pub len: usize,
+    /// Whether floats there turn to NaN if the rank has failed.
+    pub is_output: bool,
+}
+
+/// How many values of the accumulator's type a step of this many inputs sets aside on its way.
+pub fn spill_slots(inputs: usize) -> usize {
+    let groups = inputs.div_ceil(MAX_INPUTS);
+    if groups <= 1 { 0 } else { groups + spill_slots(groups) }
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Default)]
+struct Step {
+    into: u64,
+    /// Of the call's type, except in a copy.
+    bytes: u64,
+    first: u32,
+    inputs: u32,
+    action: u32,
+    fill: u32,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Default)]
+struct Operand {
+    at: u64,
+    count: u64,
+    envelope: u32,
+    message: u32,
+    bytes: u32,
+    reach: u32,
+    peer: u32,
+    form: u32,
+}
+
+#[repr(C, align(16))]
+struct Launch {
+    factor: [u8; 16],
+    not_a_number: [u8; 16],
+    status: u64,
+    poison: [u64; 2],
+    call: u64,
+    signature: [u64; 2],
+    dtype: u32,
+    op: u32,
+    ranks: u32,
+    step_count: u32,
+    operand_count: u32,
+    note_count: u32,
+    steps: [Step; MAX_STEPS],
+    operands: [Operand; MAX_OPERANDS],
+    notes: [[u64; 2]; MAX_NOTES],
+}
+
+fn repeated(element: &[u8]) -> [u8; 16] {
+    std::array::from_fn(|at| element[at % element.len()])
+}
+
+fn not_a_number(dtype: DataType) -> [u8; 16] {
+    let bits: u64 = match dtype {
+        DataType::F8E4M3 => 0x7F,
+        DataType::F8E5M2 => 0x7E,
+        DataType::F16 => 0x7E00,
+        DataType::BF16 => 0x7FC0,
+        DataType::F32 => 0x7FC0_0000,
+        _ => 0x7FF8 << 48,
+    };
+    repeated(&bits.to_le_bytes()[..dtype.size()])
+}
+
+/// The factor in every lane, as the accumulator's type.
+fn factor_lanes(factor: Scalar) -> [u8; 16] {
+    let wide = match (factor.dtype(), factor.bytes()) {
+        (DataType::F16, &[low, high]) => f16::from_le_bytes([low, high]).to_f32(),
+        (DataType::BF16, &[low, high]) => bf16::from_le_bytes([low, high]).to_f32(),
+        (DataType::F8E4M3, &[bits]) => oxcl_core::F8E4M3::from_bits(bits).to_f32(),
+        (DataType::F8E5M2, &[bits]) => f16::from_le_bytes([0, bits]).to_f32(),
+        (_, bytes) => return repeated(bytes),
+    };
+    repeated(&wide.to_le_bytes())
+}
+
+fn overlap(a: &Range<u64>, b: &Range<u64>) -> bool {
+    a.start.max(b.start) < a.end.min(b.end)
+}
+
+/// Queues one call's steps on a stream.
+pub struct Launcher<'a> {
+    current: &'a Current,
+    kernels: &'static Kernels,
+    stream: Stream,
+    dtype: DataType,
+    blocks: u32,
+    launch: Launch,
+    writes: [Range<u64>; MAX_STEPS],
+    reads: [Range<u64>; MAX_OPERANDS],
+}
+
+impl<'a> Launcher<'a> {
+    /// A launcher with nothing gathered.
+    ///
+    /// # Safety
+    /// Every address in `call`, and in the steps and notes to come, must stay valid for the device at the
+    /// length given until the stream has run them.
+    pub unsafe fn new(current: &'a Current, stream: Stream, call: &Call) -> Result<Self> {
+        let launch = Launch {
+            factor: if let ReduceOp::PreMulSum(factor) = call.op { factor_lanes(factor) } else { [0; 16] },
+            not_a_number: not_a_number(call.dtype),
+            status: call.status,
+            poison: call.outboxes,
+            call: call.number,
+            signature: call.signature,
+            dtype: call.dtype as u32,
+            op: call.op.kind() as u32,
+            ranks: call.ranks,
+            step_count: 0,
+            operand_count: 0,
+            note_count: 0,
+            steps: [Step::default(); _],
+            operands: [Operand::default(); _],
+            notes: [[0; 2]; _],
+        };
+        let (kernels, writes, reads) = (current.device.kernels()?, Default::default(), Default::default());
+        Ok(Self { current, kernels, stream, dtype: call.dtype, blocks: call.blocks, launch, writes, reads })
+    }
+
+    /// Bytes that `len` elements take at this width.
+    pub fn bytes(&self, len: usize, width: Width) -> usize {
+        len * if width == Width::Wide { self.dtype.accumulator().size() } else { self.dtype.size() }
+    }
+
+    /// Adds a write of one word, which is left out if the rank has failed.
+    pub fn note(&mut self, address: u64, value: u64) -> Result<()> {
+        if self.launch.note_count as usize == MAX_NOTES {
+            self.launch()?;
+        }
+        self.launch.notes[self.launch.note_count as usize] = [address, value];
+        self.launch.note_count += 1;
+        Ok(())
+    }
+
+    /// Adds a step, after those added before. It has at least one input, and may write over one of its width.
+    ///
+    /// `spill` is room for [`spill_slots`] values of the target's length, each rounded up to 16 bytes.
+    pub fn step(&mut self, compute: Compute, target: Target, inputs: &[Input], spill: u64) -> Result<()> {
+        if inputs.len() <= MAX_INPUTS {
+            return self.add(compute, target, inputs);
+        }
+        let slot = self.bytes(target.len, Width::Wide).next_multiple_of(16) as u64;
+        let mut partials = Vec::new();
+        for (index, group) in (0..).zip(inputs.chunks(MAX_INPUTS)) {
+            let address = spill + index * slot;
+            self.add(Compute::Accumulate, Target { address, is_output: false, ..target }, group)?;
+            partials.push(Input { address, width: Width::Wide, envelope: None });
+        }
+        self.step(compute, target, &partials, spill + partials.len() as u64 * slot)
+    }
+
+    fn add(&mut self, compute: Compute, target: Target, inputs: &[Input]) -> Result<()> {
+        let (compute, width) = match (compute, inputs[0].width) {
+            (Compute::Copy, Width::Scaled) | (Compute::Accumulate, _) => (Compute::Accumulate, Width::Wide),
+            (Compute::Copy, width) => (compute, width),
+            (Compute::Finish, _) => (compute, Width::Narrow),
+        };
+        let range = |address, width| address..address + self.bytes(target.len, width) as u64;
+        let read =
+            |input: &Input| if input.envelope.is_some() { 0..0 } else { range(input.address, input.width) };
+        let written = range(target.address, width);
+        let (steps, operands) = (self.launch.step_count as usize, self.launch.operand_count as usize);
+        let follows = self.reads[..operands].iter().any(|earlier| overlap(earlier, &written))
+            || self.writes[..steps].iter().any(|earlier| {
+                overlap(earlier, &written) || inputs.iter().any(|input| overlap(earlier, &read(input)))
+            });
+        if follows || steps == MAX_STEPS || operands + inputs.len() > MAX_OPERANDS {
+            self.launch()?;
+        }
+
+        let (index, first) = (self.launch.step_count as usize, self.launch.operand_count as usize);
+        for (at, input) in (first..).zip(inputs) {
+            let bytes = self.bytes(target.len, input.width);
+            let Envelope { word: envelope, message, reach, peer, count } = input.envelope.unwrap_or_default();
+            let form = input.width as u32;
+            self.launch.operands[at] = Operand {
+                at: input.address,
+                count,
+                envelope,
+                message,
+                bytes: bytes as u32,
+                reach,
+                peer,
+                form,
+            };
+            self.reads[at] = if envelope == 0 { input.address..input.address + bytes as u64 } else { 0..0 };
+        }
+        self.launch.steps[index] = Step {
+            into: target.address,
+            bytes: self.bytes(target.len, if compute == Compute::Copy { width } else { Width::Narrow })
+                as u64,
+            first: first as u32,
+            inputs: inputs.len() as u32,
+            action: compute as u32,
+            fill: u32::from(target.is_output && self.dtype.is_float()),
+        };
+        self.writes[index] = written;
+        self.launch.step_count += 1;
+        self.launch.operand_count += inputs.len() as u32;
+        Ok(())
+    }
+
+    /// Whether nothing is gathered.
+    pub fn is_empty(&self) -> bool {
+        self.launch.step_count + self.launch.note_count == 0
+    }
+
+    /// Queues what is gathered, if anything.
+    pub fn launch(&mut self) -> Result<()> {
+        if self.is_empty() {
+            return Ok(());
+        }
+        let steps = &self.launch.steps[..self.launch.step_count as usize];
+        let copies_only = steps.iter().all(|step| step.action == Compute::Copy as u32);
+        let kernel = if copies_only { 0 } else { reducing_kernel(self.dtype) };
+        let blocks = if self.blocks == 0 {
+            let wanted: u64 = steps.iter().map(|step| step.bytes.div_ceil(16 * u64::from(THREADS))).sum();
+            wanted.min(u64::from(self.current.device.multiprocessors * KERNELS[kernel].1)).max(1) as u32
+        } else {
+            self.blocks
+        };
+        let (function, stream) = (self.kernels.0[kernel], self.stream.raw());
+        let mut arguments = [(&raw mut self.launch).cast()];
+        let (arguments, extra) = (arguments.as_mut_ptr(), ptr::null_mut());
+        // SAFETY: the driver copies the argument now, and the caller of `new` vouches for its addresses.
+        let result = unsafe {
+            cuda!(
+                self.current.device.driver,
+                cuLaunchKernel(function, blocks, 1, 1, THREADS, 1, 1, 0, stream, arguments, extra)
+            )
+        };
+        (self.launch.step_count, self.launch.operand_count, self.launch.note_count) = (0, 0, 0);
+        result
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_ptx_has_every_kernel_with_our_argument() {
+        for (name, _) in KERNELS {
+            let name = name.to_str().unwrap();
+            assert!(
+                PTX.contains(&format!(".align 16 .b8 {name}_param_0[{}]", size_of::<Launch>())),
+                "{name}"
+            );
+        }
+    }
+
+    #[test]
+    fn the_ptx_neither_fuses_nor_flushes() {
+        assert!(PTX.contains("add.rn.f32") && PTX.contains("div.rn.f32"));
+        for instruction in ["fma.", "mad.rn", ".ftz", ".approx", "add.f32", "mul.f32", "add.f64", "mul.f64"] {
+            assert!(!PTX.contains(instruction), "{instruction}");
+        }
+    }
+}

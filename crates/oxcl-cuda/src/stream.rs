@@ -1,0 +1,176 @@
+//! Streams, and what they can do besides running kernels.
+
+use std::ffi::{c_int, c_uint, c_void};
+use std::ops::Deref;
+use std::ptr;
+
+use oxcl_core::{Error, Result};
+
+use crate::driver::{Handle, NOT_READY, WordOp, cuda};
+use crate::{Current, Device};
+
+const NON_BLOCKING: c_uint = 1;
+const WAIT_64: c_int = 4;
+const WRITE_64: c_int = 5;
+const MOST_WORD_OPS: usize = 255;
+
+/// A stream of a device's primary context, which somebody else keeps alive.
+#[derive(Debug, Clone, Copy)]
+pub struct Stream {
+    device: &'static Device,
+    raw: Handle,
+}
+
+// SAFETY: the driver lets any thread use a stream.
+unsafe impl Send for Stream {}
+// SAFETY: as above.
+unsafe impl Sync for Stream {}
+
+impl Stream {
+    /// A caller's `CUstream` or `cudaStream_t`. Null is the default stream.
+    ///
+    /// # Safety
+    /// The stream must exist whenever the result, or a copy of it, is used.
+    pub unsafe fn from_raw(device: &'static Device, raw: *mut c_void) -> Self {
+        Self { device, raw }
+    }
+
+    /// The device that it runs on.
+    pub fn device(&self) -> &'static Device {
+        self.device
+    }
+
+    /// The `CUstream`.
+    pub fn raw(&self) -> *mut c_void {
+        self.raw
+    }
+
+    /// Whether work queued now would be recorded into a CUDA graph.
+    pub fn is_capturing(&self, _: &Current) -> Result<bool> {
+        let mut status = 0;
+        // SAFETY: the stream exists, and `status` is a valid place for the answer.
+        unsafe { cuda!(self.device.driver, cuStreamIsCapturing(self.raw, &mut status)) }?;
+        Ok(status != 0)
+    }
+
+    /// A number that no other stream of this process has had. Refuses a stream of another context.
+    pub fn id(&self, _: &Current) -> Result<u64> {
+        let (mut context, mut id) = (ptr::null_mut(), 0);
+        // SAFETY: the stream exists, and both are valid places for the answers.
+        unsafe {
+            cuda!(self.device.driver, cuStreamGetCtx(self.raw, &mut context))?;
+            cuda!(self.device.driver, cuStreamGetId(self.raw, &mut id))?;
+        }
+        if context != self.device.context {
+            let device = self.device;
+            return Err(Error::invalid(format!("the stream is not in the primary context of {device:?}")));
+        }
+        Ok(id)
+    }
+
+    /// Whether all its work is done. An error in any kernel of the context shows here.
+    pub fn is_idle(&self) -> Result<bool> {
+        let _current = self.device.enter()?;
+        // SAFETY: the stream exists.
+        match unsafe { (self.device.driver.cuStreamQuery)(self.raw) } {
+            NOT_READY => Ok(false),
+            status => self.device.driver.check("cuStreamQuery", status).map(|()| true),
+        }
+    }
+
+    /// Waits until all its work is done.
+    pub fn synchronize(&self) -> Result<()> {
+        let _current = self.device.enter()?;
+        // SAFETY: the stream exists.
+        unsafe { cuda!(self.device.driver, cuStreamSynchronize(self.raw)) }
+    }
+
+    /// Queues a copy between any two kinds of memory.
+    ///
+    /// # Safety
+    /// Both ranges must be valid, apart, and otherwise unused until the stream has made the copy.
+    pub unsafe fn copy(&self, into: u64, from: u64, bytes: usize) -> Result<()> {
+        if bytes == 0 {
+            return Ok(());
+        }
+        let _current = self.device.enter()?;
+        // SAFETY: the caller's promise.
+        unsafe { cuda!(self.device.driver, cuMemcpyAsync(into, from, bytes, self.raw)) }
+    }
+
+    /// Queues the zeroing of device memory.
+    ///
+    /// # Safety
+    /// The range must be valid, and otherwise unused, until the stream has zeroed it.
+    pub unsafe fn zero(&self, address: u64, bytes: usize) -> Result<()> {
+        if bytes == 0 {
+            return Ok(());
+        }
+        let _current = self.device.enter()?;
+        // SAFETY: the caller's promise.
+        unsafe { cuda!(self.device.driver, cuMemsetD8Async(address, 0, bytes, self.raw)) }
+    }
+}
+
+/// A stream of our own. It does not wait for the default stream, and dropping it does not wait for it.
+#[derive(Debug)]
+pub struct OwnedStream(Stream);
+
+impl OwnedStream {
+    /// A new stream.
+    pub fn new(device: &'static Device) -> Result<Self> {
+        let (_current, mut raw) = (device.enter()?, ptr::null_mut());
+        // SAFETY: `raw` is a valid place for the answer.
+        unsafe { cuda!(device.driver, cuStreamCreate(&mut raw, NON_BLOCKING)) }?;
+        Ok(Self(Stream { device, raw }))
+    }
+}
+
+impl Deref for OwnedStream {
+    type Target = Stream;
+
+    fn deref(&self) -> &Stream {
+        &self.0
+    }
+}
+
+impl Drop for OwnedStream {
+    fn drop(&mut self) {
+        if let Ok(_current) = self.device.enter() {
+            // SAFETY: the stream is ours. The driver keeps it until its queued work is done.
+            unsafe { (self.device.driver.cuStreamDestroy_v2)(self.raw) };
+        }
+    }
+}
+
+/// Writes to 64-bit words and waits for them, gathered so that a stream takes them in one driver call.
+///
+/// A stream that waits for a word holds no part of the GPU, so other processes can use it meanwhile.
+#[derive(Debug, Default)]
+pub struct WordOps(Vec<WordOp>);
+
+impl WordOps {
+    /// Adds a write, which becomes visible after all that the stream wrote before it.
+    pub fn write(&mut self, address: u64, value: u64) {
+        self.0.push(WordOp { operation: WRITE_64, address, value, flags_and_padding: [0; 3] });
+    }
+
+    /// Adds a wait until the word is at least `value`. Both must stay below 2^63.
+    pub fn wait(&mut self, address: u64, value: u64) {
+        self.0.push(WordOp { operation: WAIT_64, address, value, flags_and_padding: [0; 3] });
+    }
+
+    /// Queues what was gathered, in order, and forgets it.
+    ///
+    /// # Safety
+    /// Every word must be aligned, and stay mapped for the device until the stream is past it.
+    pub unsafe fn queue(&mut self, _: &Current, stream: Stream) -> Result<()> {
+        let result = self.0.chunks_mut(MOST_WORD_OPS).try_for_each(|ops| {
+            let (count, ops) = (ops.len() as c_uint, ops.as_mut_ptr());
+            // SAFETY: the driver reads `count` entries now, and the caller vouches for the addresses.
+            unsafe { cuda!(stream.device.driver, cuStreamBatchMemOp_v2(stream.raw, count, ops, 0)) }
+        });
+        self.0.clear();
+        result
+    }
+}

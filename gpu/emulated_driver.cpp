@@ -1,0 +1,228 @@
+// A stand-in for libcuda.so.1 that runs oxcl's kernels on the CPU, so that machines with no GPU can test
+// the device executor. It says nothing of speed, of the GPU's memory model, or of the real driver.
+//
+// All streams of a process share one queue. Real streams may share one too, so this is the worst case for
+// deadlocks. EMULATED_GPUS sets the number of GPUs; GPUs 2k and 2k+1 have peer access to each other.
+
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <atomic>
+#include <condition_variable>
+#include <cstdio>
+#include <cstdlib>
+#include <cstring>
+#include <deque>
+#include <functional>
+#include <map>
+#include <mutex>
+#include <string>
+#include <thread>
+#include <vector>
+
+// A kernel runs block after block, each with one thread.
+static struct { unsigned x; } threadIdx{0}, blockDim{1}, blockIdx, gridDim;
+#define __device__
+#define __global__
+#define __grid_constant__
+#define __launch_bounds__(...)
+#define __noinline__
+#define __shared__ static
+#define __syncthreads_or(flag) (flag)
+#define __threadfence_system() std::atomic_thread_fence(std::memory_order_seq_cst)
+
+static float from_half(unsigned bits) { return __builtin_bit_cast(_Float16, (unsigned short)bits); }
+static unsigned to_half(float value) { return __builtin_bit_cast(unsigned short, (_Float16)value); }
+
+#include "../crates/oxcl-cuda/kernels/kernels.cu"
+
+namespace {
+
+enum { INVALID_VALUE = 1, OUT_OF_MEMORY = 2, INVALID_CONTEXT = 201, NOT_FOUND = 500, NOT_READY = 600 };
+
+struct Stream {
+  long context;
+  u64 id, last_task;
+};
+
+struct WordOp {
+  int operation;
+  u64 address, value, padding[3];
+};
+
+struct Range {
+  size_t bytes;
+  int device;
+};
+
+struct Gpu {
+  std::mutex mutex;
+  std::condition_variable changed;
+  std::deque<std::function<void()>> tasks;
+  u64 queued = 0, finished = 0, streams = 0;
+  Stream default_stream{};
+  std::map<u64, Range> memory;
+
+  Gpu() { std::thread([this] { work(); }).detach(); }
+
+  void work() {
+    for (std::unique_lock lock(mutex);; finished++, changed.notify_all()) {
+      changed.wait(lock, [&] { return !tasks.empty(); });
+      auto task = std::move(tasks.front());
+      tasks.pop_front();
+      lock.unlock(), task(), lock.lock();
+    }
+  }
+};
+
+Gpu& gpu() {
+  static Gpu* only = new Gpu;
+  return *only;
+}
+
+// A context is its GPU's ordinal plus 1.
+thread_local long contexts[16], depth;
+
+Stream& named(Stream* stream) { return u64(stream) > 2 ? *stream : gpu().default_stream; }
+
+int enqueue(Stream* stream, std::function<void()> task) {
+  if (!depth) return INVALID_CONTEXT;
+  std::lock_guard lock(gpu().mutex);
+  gpu().tasks.push_back(std::move(task));
+  named(stream).last_task = ++gpu().queued;
+  gpu().changed.notify_all();
+  return 0;
+}
+
+int wait_for(const u64& counter) {
+  std::unique_lock lock(gpu().mutex);
+  gpu().changed.wait(lock, [task = counter] { return gpu().finished >= task; });
+  return 0;
+}
+
+void remember(u64 address, size_t bytes) {
+  std::lock_guard lock(gpu().mutex);
+  gpu().memory[address] = {bytes, int(contexts[depth - 1] - 1)};
+}
+
+void forget(u64 address) {
+  std::lock_guard lock(gpu().mutex);
+  gpu().memory.erase(address);
+}
+
+}  // namespace
+
+extern "C" {
+
+int cuInit(unsigned) { return 0; }
+int cuDriverGetVersion(int* version) { return *version = 12000, 0; }
+int cuGetErrorString(int, const char** text) { return *text = "refused by the emulated driver", 0; }
+int cuDeviceGetCount(int* count) { return *count = getenv("EMULATED_GPUS") ? atoi(getenv("EMULATED_GPUS")) : 1, 0; }
+int cuDeviceGet(int* device, int ordinal) { return *device = ordinal, 0; }
+int cuDeviceGetName(char* name, int room, int) { return snprintf(name, room, "emulated GPU"), 0; }
+int cuDeviceGetUuid_v2(char* uuid, int device) { return memset(uuid, device + 1, 16), 0; }
+int cuDeviceGetAttribute(int* value, int attribute, int) { return *value = attribute == 75 ? 7 : 1, 0; }
+int cuDeviceCanAccessPeer(int* can, int device, int peer) { return *can = (device ^ peer) == 1, 0; }
+int cuDevicePrimaryCtxRetain(long* context, int device) { return *context = device + 1, 0; }
+int cuCtxPushCurrent_v2(long context) { return contexts[depth++] = context, 0; }
+int cuCtxPopCurrent_v2(long* context) { return depth ? *context = contexts[--depth], 0 : INVALID_CONTEXT; }
+int cuCtxGetCurrent(long* context) { return *context = depth ? contexts[depth - 1] : 0, 0; }
+int cuModuleLoadData(void** module, const void*) { return *module = nullptr, wait_for(gpu().queued); }
+int cuFuncGetAttribute(int* value, int, void*) { return *value = 1024, 0; }
+
+int cuModuleGetFunction(void (**function)(Launch), void*, const char* name) {
+#define NAMED(kernel) if (!strcmp(name, #kernel)) return *function = kernel, 0;
+  NAMED(oxcl_copy) NAMED(oxcl_int8) NAMED(oxcl_int32) NAMED(oxcl_int64)
+  NAMED(oxcl_float8) NAMED(oxcl_float16) NAMED(oxcl_float32) NAMED(oxcl_float64)
+  return NOT_FOUND;
+}
+
+int cuLaunchKernel(void (*kernel)(Launch), u32 blocks, u32, u32, u32, u32, u32, u32, Stream* stream, void** arguments,
+                   void**) {
+  return enqueue(stream, [=, launch = *(Launch*)arguments[0]] {
+    for (gridDim.x = blocks, blockIdx.x = 0; blockIdx.x < blocks; blockIdx.x++) kernel(launch);
+  });
+}
+
+int cuStreamCreate(Stream** stream, unsigned) {
+  if (!depth) return INVALID_CONTEXT;
+  std::lock_guard lock(gpu().mutex);
+  return *stream = new Stream{contexts[depth - 1], ++gpu().streams, 0}, 0;
+}
+
+int cuStreamDestroy_v2(Stream* stream) { return delete stream, 0; }
+int cuStreamGetCtx(Stream* stream, long* context) { return u64(stream) > 2 ? *context = stream->context, 0 : cuCtxGetCurrent(context); }
+int cuStreamGetId(Stream* stream, u64* id) { return *id = named(stream).id, 0; }
+int cuStreamIsCapturing(Stream*, int* status) { return *status = 0, 0; }
+int cuStreamSynchronize(Stream* stream) { return wait_for(named(stream).last_task); }
+
+int cuStreamQuery(Stream* stream) {
+  std::lock_guard lock(gpu().mutex);
+  return gpu().finished >= named(stream).last_task ? 0 : NOT_READY;
+}
+
+int cuStreamBatchMemOp_v2(Stream* stream, u32 count, const WordOp* first, u32) {
+  if (count == 0 || count > 255) return INVALID_VALUE;
+  return enqueue(stream, [ops = std::vector(first, first + count)] {
+    for (const WordOp& op : ops) {
+      auto& word = *(std::atomic<u64>*)op.address;
+      if (op.operation == 5) word = op.value;
+      for (int tries = 0; op.operation == 4 && (long long)(word - op.value) < 0; tries++) {
+        tries < 50 ? sched_yield() : usleep(100);
+      }
+    }
+  });
+}
+
+int cuPointerGetAttribute(int* value, int attribute, u64 address) {
+  std::lock_guard lock(gpu().mutex);
+  auto found = gpu().memory.upper_bound(address);
+  if (found == gpu().memory.begin()) return INVALID_VALUE;
+  auto [start, range] = *--found;
+  return address - start < range.bytes ? *value = attribute == 9 ? range.device : 2, 0 : INVALID_VALUE;
+}
+
+int cuMemGetInfo_v2(size_t* free, size_t* total) {
+  std::lock_guard lock(gpu().mutex);
+  *free = *total = 1ull << 36;
+  for (auto [start, range] : gpu().memory) *free -= range.bytes;
+  return 0;
+}
+
+int cuMemAllocAsync(u64* address, size_t bytes, Stream*) {
+  if (!depth) return INVALID_CONTEXT;
+  if (bytes > 1ull << 36 || posix_memalign((void**)address, 256, bytes)) return OUT_OF_MEMORY;
+  return remember(*address, bytes), 0;
+}
+
+int cuMemFreeAsync(u64 address, Stream* stream) { return enqueue(stream, [=] { forget(address), free((void*)address); }); }
+int cuMemsetD8Async(u64 into, u8 value, size_t bytes, Stream* stream) { return enqueue(stream, [=] { memset((void*)into, value, bytes); }); }
+int cuMemcpyAsync(void* into, void* from, size_t bytes, Stream* stream) { return enqueue(stream, [=] { memcpy(into, from, bytes); }); }
+int cuMemHostRegister_v2(void*, size_t, unsigned) { return depth ? 0 : INVALID_CONTEXT; }
+int cuMemHostUnregister(void*) { return wait_for(gpu().queued); }
+int cuMemHostGetDevicePointer_v2(void** address, void* host, unsigned) { return *address = host, 0; }
+int cuMemGetAllocationGranularity(size_t* granule, const void*, int) { return *granule = 2 << 20, 0; }
+
+// The handle of shareable memory is a descriptor.
+int cuMemCreate(u64* handle, size_t bytes, const void*, u64) {
+  int file = *handle = memfd_create("emulated GPU", MFD_CLOEXEC);
+  return file < 0 || ftruncate(file, bytes) ? OUT_OF_MEMORY : 0;
+}
+
+int cuMemRelease(u64 handle) { return close(handle), 0; }
+int cuMemExportToShareableHandle(int* file, u64 handle, int, u64) { return (*file = dup(handle)) < 0; }
+int cuMemImportFromShareableHandle(u64* handle, long file, int) { return int(*handle = dup(file)) < 0; }
+int cuMemAddressFree(void* address, size_t bytes) { return munmap(address, bytes) != 0; }
+int cuMemUnmap(u64 address, size_t) { return wait_for(gpu().queued), forget(address), 0; }
+int cuMemSetAccess(void* address, size_t bytes, const void*, size_t) { return mprotect(address, bytes, PROT_READ | PROT_WRITE) != 0; }
+
+int cuMemAddressReserve(void** address, size_t bytes, size_t, u64, u64) {
+  return (*address = mmap(nullptr, bytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0)) == MAP_FAILED;
+}
+
+int cuMemMap(void* address, size_t bytes, size_t, u64 handle, u64) {
+  remember(u64(address), bytes);
+  return mmap(address, bytes, PROT_NONE, MAP_SHARED | MAP_FIXED, handle, 0) == MAP_FAILED;
+}
+
+}  // extern "C"
