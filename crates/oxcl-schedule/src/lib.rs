@@ -6,15 +6,19 @@
 #![forbid(unsafe_code)]
 
 mod algorithms;
+mod check;
 mod cost;
 mod layout;
 mod lower;
 mod plan;
 mod schedule;
+#[cfg(test)]
+mod tests;
 mod topology;
 
 pub use algorithms::{Pattern, build, keeps_order, supports};
-pub use cost::{Fabric, choose};
+pub use check::{Flaw, Problem, Proof, check};
+pub use cost::{Fabric, Prediction, choose, simulate};
 pub use layout::{Layout, Span};
 pub use schedule::{Action, Bounds, Form, Operand, Place, Round, Schedule, Send, Source, Step};
 pub use topology::Topology;

@@ -77,6 +77,19 @@ pub(crate) struct Load {
     pub partials: bool,
 }
 
+impl Load {
+    pub fn max(self, other: Self) -> Self {
+        Self {
+            scratch: self.scratch.max(other.scratch),
+            peers: self.peers.max(other.peers),
+            messages: self.messages.max(other.messages),
+            passed: self.passed.max(other.passed),
+            received: self.received.max(other.received),
+            partials: self.partials || other.partials,
+        }
+    }
+}
+
 /// One rank's stages.
 #[derive(Debug, Clone)]
 pub(crate) struct Plan {
@@ -106,15 +119,7 @@ impl Plan {
 
     /// This plan, then `next`. One of the two must reach every peer that the other does.
     pub fn then(mut self, next: Self) -> Self {
-        let (a, b) = (self.load, next.load);
-        self.load = Load {
-            scratch: a.scratch.max(b.scratch),
-            peers: a.peers.max(b.peers),
-            messages: a.messages.max(b.messages),
-            passed: a.passed.max(b.passed),
-            received: a.received.max(b.received),
-            partials: a.partials || b.partials,
-        };
+        self.load = self.load.max(next.load);
         self.stages.extend(next.stages);
         self
     }

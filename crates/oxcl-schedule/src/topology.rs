@@ -41,6 +41,11 @@ impl Topology {
         self.host_of[rank] as usize
     }
 
+    /// How many ranks come before `rank` on its host.
+    pub fn position_on_host(&self, rank: usize) -> usize {
+        self.hosts[self.host_of(rank)].partition_point(|&other| (other as usize) < rank)
+    }
+
     /// How many ranks the fullest host holds.
     pub fn most_on_a_host(&self) -> usize {
         self.hosts.iter().map(Vec::len).max().unwrap_or(0)

@@ -1,9 +1,14 @@
 //! Which algorithm can do which call, and how each call is composed from an algorithm's funnel.
 
 mod direct;
+mod pairing;
+mod ring;
+mod two_level;
 
 use oxcl_core::{Algorithm, CallKind};
 
+pub(crate) use self::pairing::{depth, halving_peers};
+pub(crate) use self::ring::pat_stride;
 use crate::lower::lower;
 use crate::plan::{Fold, Load, Part, Plan, Stage};
 use crate::{Schedule, Topology};
@@ -42,21 +47,17 @@ impl Pattern {
 pub fn supports(pattern: Pattern, topology: &Topology) -> bool {
     use CallKind::*;
     let Pattern { kind, algorithm, root, pairwise } = pattern;
+    let all_reduces = matches!(kind, AllReduce | Barrier);
+    let whole = all_reduces || matches!(kind, Reduce | Broadcast);
+    let by_owner = matches!(kind, AllGather | ReduceScatter);
     let fits = match algorithm {
-        Algorithm::OneShot => matches!(
-            kind,
-            AllReduce
-                | Barrier
-                | Reduce
-                | Broadcast
-                | AllGather
-                | ReduceScatter
-                | AllToAll
-                | Gather
-                | Scatter
-        ),
+        Algorithm::OneShot => whole || by_owner || matches!(kind, AllToAll | Gather | Scatter),
         _ if pairwise => false,
-        Algorithm::TwoShot => matches!(kind, AllReduce | Barrier | Reduce | Broadcast),
+        Algorithm::TwoShot => whole,
+        Algorithm::Tree => whole || matches!(kind, Gather | Scatter),
+        Algorithm::Ring | Algorithm::TwoLevel => whole || by_owner,
+        Algorithm::HalvingDoubling => all_reduces || by_owner,
+        Algorithm::Pat => by_owner,
         _ => false,
     };
     fits && topology.ranks() > if kind.has_root() { root as usize } else { 0 }
@@ -71,51 +72,72 @@ pub fn keeps_order(pattern: Pattern, topology: &Topology) -> bool {
 }
 
 /// The schedule of `rank`; `None` if the algorithm cannot do this call, or the rank or root does not exist.
+///
+/// A block in scratch has its length in the input. So a tree scatter needs the input's layout on every rank,
+/// though only the root has that buffer.
 pub fn build(pattern: Pattern, topology: &Topology, rank: usize) -> Option<Schedule> {
     if !supports(pattern, topology) || rank >= topology.ranks() {
         return None;
     }
     let seat = Seat { topology, rank: rank as u32, ranks: topology.ranks() as u32 };
-    let mut plan = if seat.ranks == 1 { alone(seat) } else { compose(pattern, seat) };
+    let mut plan = match seat.ranks {
+        1 => seat.plan(1, Load::default(), vec![Stage::default()]),
+        _ => compose(pattern, seat),
+    };
     // No message brings a rank what it has itself.
-    if (seat.ranks == 1 || !pattern.reduces() && pattern.kind != CallKind::Broadcast)
-        && pattern.wants(seat.rank, seat.rank)
-        && (pattern.kind != CallKind::Scatter || seat.rank == pattern.root)
-    {
+    let copies_own_block = match pattern.kind {
+        CallKind::AllGather | CallKind::AllToAll => true,
+        CallKind::Gather | CallKind::Scatter => seat.rank == pattern.root,
+        _ => pattern.reduces() && seat.ranks == 1,
+    };
+    if copies_own_block {
         plan.stages[0].folds.insert(0, Fold::new(seat.rank, [Part::Own]));
     }
     Some(lower(pattern, plan))
 }
 
-fn alone(seat: Seat) -> Plan {
-    seat.plan(1, Load::default(), vec![Stage::default()])
-}
-
 fn compose(Pattern { kind, algorithm, root, .. }: Pattern, seat: Seat) -> Plan {
-    use CallKind::*;
+    use {Algorithm::*, CallKind::*};
+    let to_owners = || match algorithm {
+        Ring => ring::ring(seat),
+        Pat => ring::pat(seat),
+        HalvingDoubling => pairing::halving(seat),
+        TwoLevel => two_level::funnel(seat),
+        _ => direct::funnel(seat),
+    };
+    let whole_to = |root| match algorithm {
+        Ring => ring::chain(seat, root),
+        Tree => pairing::tree(seat, root),
+        _ => direct::star(seat, root),
+    };
+    let gather = || match algorithm {
+        Tree => pairing::gather(seat, root),
+        TwoLevel => two_level::gather(seat, root),
+        _ => direct::gather(seat, root),
+    };
     let there_and_back = |funnel: Plan| {
         let back = funnel.mirror();
         funnel.then(back)
     };
     match (kind, algorithm) {
         (AllToAll, _) => direct::all_to_all(seat),
-        (Gather, _) => direct::gather(seat, root),
-        (Scatter, _) => direct::gather(seat, root).mirror(),
-        (ReduceScatter, _) => direct::funnel(seat),
-        (AllGather, _) => direct::funnel(seat).mirror(),
-        (Reduce, Algorithm::OneShot) => direct::star(seat, root),
-        (Broadcast, Algorithm::OneShot) => direct::star(seat, root).mirror(),
-        (Reduce, _) => {
-            let mut plan = direct::funnel(seat).then(direct::gather(seat, root));
+        (Gather, _) => gather(),
+        (Scatter, _) => gather().mirror(),
+        (ReduceScatter, _) => to_owners(),
+        (AllGather, _) => to_owners().mirror(),
+        (Reduce, TwoShot | TwoLevel) => {
+            let mut plan = to_owners().then(gather());
             // Off the root, the finished block has no place in the output.
             plan.load.scratch += 1;
             plan
         }
-        (Broadcast, _) => {
-            direct::gather(seat, root).mirror().then(direct::funnel(seat).mirror().sparing(root))
-        }
-        (_, Algorithm::OneShot) => direct::mesh(seat),
-        _ => there_and_back(direct::funnel(seat)),
+        (Reduce, _) => whole_to(root),
+        (Broadcast, TwoShot) => gather().mirror().then(to_owners().mirror().sparing(root)),
+        (Broadcast, TwoLevel) => two_level::broadcast(seat, root),
+        (Broadcast, _) => whole_to(root).mirror(),
+        (_, OneShot) => direct::mesh(seat),
+        (_, Tree) => there_and_back(whole_to(0)),
+        _ => there_and_back(to_owners()),
     }
 }
 
