@@ -8,7 +8,7 @@ use crate::named::named_enum;
 use crate::{DataType, OpKind};
 
 /// The largest world size. A root has 24 bits in a signature.
-pub const MAX_RANKS: usize = 1 << 24;
+pub const MAX_RANKS: usize = (1 << 24) - 1;
 
 /// The most channels that one call can use.
 pub const MAX_CHANNELS: usize = 1024;
@@ -141,6 +141,9 @@ pub struct Signature {
 }
 
 impl Signature {
+    /// The `root` of a receive from any rank, until it has found its sender.
+    pub const ANY_RANK: u32 = MAX_RANKS as u32;
+
     /// A call of `count` elements in host memory, with every other field at its plainest.
     #[inline]
     pub const fn new(kind: CallKind, dtype: DataType, count: u64) -> Self {
@@ -158,6 +161,13 @@ impl Signature {
             protocol: Protocol::Simple,
             channels: 0,
         }
+    }
+
+    /// Whether each count is known only to the two ranks that it concerns.
+    #[doc(hidden)]
+    #[inline]
+    pub const fn is_pairwise(&self) -> bool {
+        self.uneven && matches!(self.kind, CallKind::AllToAll | CallKind::Gather | CallKind::Scatter)
     }
 
     /// The wire form: the number, the count, and the other fields packed into one word.
@@ -208,6 +218,10 @@ impl fmt::Display for Signature {
         let mut parts = Vec::new();
         match self.kind {
             CallKind::Barrier | CallKind::Split => {}
+            _ if self.is_pairwise() && self.count == 0 => parts.push(format!("uneven, {}", self.dtype)),
+            _ if self.is_pairwise() => {
+                parts.push(format!("uneven, {} x {} in this pair", self.count, self.dtype))
+            }
             _ if self.uneven => {
                 parts.push(format!("uneven, {}, counts hash to {:x}", self.dtype, self.count))
             }
@@ -215,6 +229,11 @@ impl fmt::Display for Signature {
         }
         parts.extend(self.op.map(|op| op.to_string()));
         parts.extend(self.kind.has_root().then(|| format!("root {}", self.root)));
+        parts.extend((self.kind == CallKind::Send).then(|| format!("to rank {}", self.root)));
+        parts.extend((self.kind == CallKind::Recv).then(|| match self.root {
+            Self::ANY_RANK => "from any rank".to_owned(),
+            peer => format!("from rank {peer}"),
+        }));
         parts.extend(self.device.then(|| "on the GPU".to_owned()));
         if f.alternate() {
             parts.push(format!("by {}", self.backend));

@@ -90,6 +90,15 @@ impl Error {
         Self::System { message: format!("cannot {what}: {error}{limit}") }
     }
 
+    /// An [`Error::System`] for an allocation that failed.
+    #[doc(hidden)]
+    pub fn out_of_memory(what: &str, bytes: usize) -> Self {
+        Self::system(
+            format!("allocate {bytes} bytes for {what}"),
+            &io::Error::from_raw_os_error(libc::ENOMEM),
+        )
+    }
+
     /// What ended the communicator, if this is a failure between ranks.
     pub fn cause(&self) -> Option<&Cause> {
         match self {

@@ -10,6 +10,7 @@ mod named;
 mod op;
 pub mod reduce;
 pub mod settings;
+mod threads;
 
 pub use call::{Algorithm, Backend, CallKind, MAX_CHANNELS, MAX_RANKS, Protocol, Signature, Transport};
 pub use dtype::{DataType, Element};
@@ -18,3 +19,4 @@ pub use float8::{F8E4M3, F8E5M2};
 pub use half::{bf16, f16};
 pub use named::UnknownName;
 pub use op::{OpKind, ReduceOp, Scalar};
+pub use threads::{lock, spawn};

@@ -9,7 +9,7 @@ mod network;
 pub mod parse;
 
 use std::collections::BTreeMap;
-use std::sync::{Mutex, MutexGuard, Once, PoisonError};
+use std::sync::{Mutex, MutexGuard, Once};
 
 pub use device::*;
 pub use general::*;
@@ -124,7 +124,7 @@ impl Hints {
     /// The hints for every communicator that this process makes from now on.
     pub fn global() -> MutexGuard<'static, Self> {
         static GLOBAL: Mutex<Hints> = Mutex::new(Hints(BTreeMap::new()));
-        GLOBAL.lock().unwrap_or_else(PoisonError::into_inner)
+        crate::lock(&GLOBAL)
     }
 }
 

@@ -1,0 +1,108 @@
+//! Where a rank listens, and what it tells the others about that.
+
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+
+use oxcl_core::settings::{self, Config};
+use oxcl_core::{Error, Result, Transport};
+use serde::{Deserialize, Serialize};
+
+use crate::os::{self, Address, Cores, Socket};
+
+/// How to reach one rank, and where it runs.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Card {
+    host: String,
+    pub(crate) kernel: u64,
+    network: u64,
+    pub(crate) cores: Cores,
+    local_name: u128,
+    port: u16,
+    addresses: Vec<IpAddr>,
+}
+
+impl Card {
+    /// Ranks with equal hosts exchange data through shared memory.
+    pub fn host(&self) -> &str {
+        &self.host
+    }
+
+    /// The TCP port that the rank listens on.
+    pub fn port(&self) -> u16 {
+        self.port
+    }
+
+    /// The ways from this rank to `peer`, best first.
+    pub(crate) fn routes_to(&self, peer: &Self, transport: Option<Transport>) -> Vec<Address> {
+        let mut routes = Vec::new();
+        if transport != Some(Transport::Tcp) && self.host == peer.host {
+            routes.push(Address::Local(peer.local_name));
+        }
+        if transport != Some(Transport::Shm) {
+            let mut addresses = peer.addresses.clone();
+            if self.network != peer.network && !addresses.iter().all(IpAddr::is_loopback) {
+                // Loopback, and any address that this host has too, would lead back here.
+                addresses.retain(|ip| !ip.is_loopback());
+                addresses.sort_by_key(|ip| self.addresses.contains(ip));
+            }
+            routes.extend(addresses.into_iter().map(|ip| Address::Tcp(SocketAddr::new(ip, peer.port))));
+        }
+        routes
+    }
+}
+
+/// A rank's listening sockets. Connections queue there until [`Peers::new`](crate::Peers::new).
+#[derive(Debug)]
+pub struct Listener {
+    pub(crate) sockets: [Socket; 2],
+    card: Card,
+}
+
+impl Listener {
+    /// Listens on loopback alone, or on all interfaces. `route_to_store` is the address that peers try first.
+    pub fn bind(config: &Config, loopback_only: bool, route_to_store: Option<IpAddr>) -> Result<Self> {
+        let refused = |error| Error::system("listen for peers", &error);
+        let filter = config.get(&settings::INTERFACES);
+        let mut addresses = Vec::new();
+        if !loopback_only || filter.is_some() {
+            addresses = crate::address::rank(os::interfaces()?, filter.as_deref(), route_to_store)?;
+        }
+        let loopback_only = loopback_only || addresses.iter().all(IpAddr::is_loopback);
+        let choices: [IpAddr; 2] = match loopback_only {
+            true => [Ipv4Addr::LOCALHOST.into(), Ipv6Addr::LOCALHOST.into()],
+            false => [Ipv6Addr::UNSPECIFIED.into(), Ipv4Addr::UNSPECIFIED.into()],
+        };
+        let listen = |ip| Ok((Socket::listen(&Address::Tcp(SocketAddr::new(ip, 0)))?, ip));
+        let (tcp, bound) =
+            listen(choices[0]).or_else(|_: std::io::Error| listen(choices[1])).map_err(refused)?;
+        if loopback_only {
+            addresses = vec![bound];
+        } else if bound.is_ipv4() {
+            addresses.retain(IpAddr::is_ipv4);
+        }
+        let local_name = u128::from_ne_bytes(os::random()?);
+        let local = Socket::listen(&Address::Local(local_name)).map_err(refused)?;
+        let network = os::network_id();
+        let card = Card {
+            kernel: digest([os::kernel_id().as_bytes()]),
+            network: digest([network.as_bytes()]),
+            host: config.get(&settings::HOST_ID).unwrap_or(network),
+            cores: Cores::of_this_thread(),
+            local_name,
+            port: tcp.port().map_err(refused)?,
+            addresses,
+        };
+        Ok(Self { sockets: [local, tcp], card })
+    }
+
+    /// What the other ranks need to know.
+    pub fn card(&self) -> &Card {
+        &self.card
+    }
+}
+
+/// A hash that every rank and every build computes alike.
+pub(crate) fn digest<'a>(parts: impl IntoIterator<Item = &'a [u8]>) -> u64 {
+    use sha2::Digest;
+    let hash = parts.into_iter().fold(sha2::Sha256::new(), Digest::chain_update).finalize();
+    u64::from_le_bytes(hash.as_chunks().0[0])
+}

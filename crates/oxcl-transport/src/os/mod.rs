@@ -1,0 +1,21 @@
+//! Every call that this crate makes to the operating system.
+
+mod machine;
+mod memory;
+mod poll;
+mod socket;
+
+pub(crate) use machine::{Cores, interfaces, kernel_id, network_id};
+pub use memory::Mapping;
+pub use poll::Doorbell;
+pub(crate) use poll::PollSet;
+pub(crate) use socket::Address;
+pub use socket::Socket;
+
+/// Bytes that nobody can guess.
+pub(crate) fn random<const N: usize>() -> oxcl_core::Result<[u8; N]> {
+    let mut bytes = [0; N];
+    getrandom::fill(&mut bytes)
+        .map_err(|error| oxcl_core::Error::System { message: format!("cannot get random bytes: {error}") })?;
+    Ok(bytes)
+}

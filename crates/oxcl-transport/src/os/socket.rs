@@ -1,0 +1,158 @@
+//! Non-blocking stream sockets, TCP or Unix.
+
+use std::fmt;
+use std::io::{self, ErrorKind, IoSlice, IoSliceMut, Read};
+use std::mem::MaybeUninit;
+use std::net::SocketAddr;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+
+use oxcl_core::fork::Private;
+use rustix::io::Errno;
+use rustix::net::{
+    RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags, SendAncillaryBuffer,
+    SendAncillaryMessage, SendFlags,
+};
+use socket2::{SockAddr, Type};
+
+/// Where a rank listens.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub(crate) enum Address {
+    /// An abstract Unix socket, which vanishes with its process.
+    Local(u128),
+    Tcp(SocketAddr),
+}
+
+impl Address {
+    fn open(&self) -> io::Result<(socket2::Socket, SockAddr)> {
+        let address = match self {
+            Self::Local(name) => SockAddr::unix(format!("\0oxcl-{name:032x}"))?,
+            Self::Tcp(address) => SockAddr::from(*address),
+        };
+        Ok((socket2::Socket::new(address.domain(), Type::STREAM.nonblocking(), None)?, address))
+    }
+}
+
+impl fmt::Display for Address {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Local(_) => f.write_str("its local socket"),
+            Self::Tcp(address) => address.fmt(f),
+        }
+    }
+}
+
+/// A stream socket whose calls never block, never raise SIGPIPE, and are not ended by signals.
+///
+/// Where a call would block, it returns `Ok(None)`.
+#[derive(Debug)]
+pub struct Socket {
+    inner: Private<socket2::Socket>,
+    local: bool,
+}
+
+fn attempt<T>(mut call: impl FnMut() -> io::Result<T>) -> io::Result<Option<T>> {
+    loop {
+        match call() {
+            Err(error) if error.kind() == ErrorKind::Interrupted => {}
+            Err(error) if error.kind() == ErrorKind::WouldBlock => return Ok(None),
+            result => return result.map(Some),
+        }
+    }
+}
+
+/// The end of the stream is an error, because no reader of ours expects it.
+fn nonzero(read: Option<usize>) -> io::Result<Option<usize>> {
+    if read == Some(0) { Err(ErrorKind::UnexpectedEof.into()) } else { Ok(read) }
+}
+
+impl Socket {
+    fn stream(socket: socket2::Socket, local: bool) -> io::Result<Self> {
+        if !local {
+            socket.set_tcp_nodelay(true)?;
+        }
+        Ok(Self { inner: Private::new(socket), local })
+    }
+
+    pub(crate) fn listen(address: &Address) -> io::Result<Self> {
+        let (socket, name) = address.open()?;
+        if name.is_ipv6() {
+            socket.set_only_v6(false)?;
+        }
+        socket.bind(&name)?;
+        socket.listen(4096)?;
+        Ok(Self { inner: Private::new(socket), local: name.is_unix() })
+    }
+
+    pub(crate) fn port(&self) -> io::Result<u16> {
+        Ok(self.inner.local_addr()?.as_socket().map_or(0, |address| address.port()))
+    }
+
+    pub(crate) fn accept(&self) -> io::Result<Option<Self>> {
+        let Some((socket, _)) = attempt(|| self.inner.accept())? else { return Ok(None) };
+        socket.set_nonblocking(true)?;
+        Self::stream(socket, self.local).map(Some)
+    }
+
+    /// Starts to connect; a failure may instead show at the first send. `None` if the listener's queue is full.
+    pub(crate) fn connect(address: &Address) -> io::Result<Option<Self>> {
+        let (socket, name) = address.open()?;
+        let socket = Self::stream(socket, name.is_unix())?;
+        match attempt(|| socket.inner.connect(&name)) {
+            Err(error) if Errno::from_io_error(&error) == Some(Errno::INPROGRESS) => Ok(Some(socket)),
+            result => Ok(result?.map(|()| socket)),
+        }
+    }
+
+    /// Whether this is a Unix socket, which can pass descriptors.
+    pub fn is_local(&self) -> bool {
+        self.local
+    }
+
+    /// Sends as much of `parts` as fits, with `file` attached to the first byte.
+    pub fn send(&self, parts: &[IoSlice<'_>], file: Option<BorrowedFd<'_>>) -> io::Result<Option<usize>> {
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+        let mut control = SendAncillaryBuffer::new(&mut space);
+        if file.is_some() {
+            control.push(SendAncillaryMessage::ScmRights(file.as_slice()));
+        }
+        attempt(|| Ok(rustix::net::sendmsg(self, parts, &mut control, SendFlags::NOSIGNAL)?))
+    }
+
+    /// Reads at least one byte into `buffer`, which must not be empty.
+    pub fn recv(&self, buffer: &mut [u8]) -> io::Result<Option<usize>> {
+        nonzero(attempt(|| (&*self.inner).read(buffer))?)
+    }
+
+    /// As [`Socket::recv`], and stores a descriptor that came with the bytes in `file`.
+    pub fn recv_with_file(&self, buffer: &mut [u8], file: &mut Option<OwnedFd>) -> io::Result<Option<usize>> {
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+        let mut control = RecvAncillaryBuffer::new(&mut space);
+        let parts = &mut [IoSliceMut::new(buffer)];
+        let received =
+            attempt(|| Ok(rustix::net::recvmsg(self, parts, &mut control, RecvFlags::CMSG_CLOEXEC)?))?;
+        // The kernel drops a descriptor that this process has no room for.
+        if received.as_ref().is_some_and(|received| received.flags.contains(ReturnFlags::CTRUNC)) {
+            return Err(Errno::MFILE.into());
+        }
+        for message in control.drain() {
+            if let RecvAncillaryMessage::ScmRights(mut files) = message {
+                *file = files.next();
+            }
+        }
+        nonzero(received.map(|received| received.bytes))
+    }
+
+    /// Whether `error` means that this process ran out of something, and says nothing of the peer.
+    pub(crate) fn is_shortage(error: &io::Error) -> bool {
+        matches!(
+            Errno::from_io_error(error),
+            Some(Errno::MFILE | Errno::NFILE | Errno::NOMEM | Errno::NOBUFS)
+        )
+    }
+}
+
+impl AsFd for Socket {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.inner.as_fd()
+    }
+}

@@ -1,0 +1,179 @@
+//! A link over shared memory: the [`ring`] protocol on a mapping, with a socket beside it.
+//!
+//! The socket carries no data. A byte on it wakes a sleeping peer, and its end tells of the peer's death.
+
+#![allow(unsafe_code)]
+
+mod ring;
+
+use std::io::IoSlice;
+use std::sync::atomic::AtomicU64;
+
+use oxcl_core::{Error, Protocol, Transport};
+
+use self::ring::{Arrival, BUFFERS, Side, lines_for};
+use crate::{Header, Interest, Link, LinkError, Mapping, Message, Socket};
+
+/// The longest message that [`Protocol::LowLatency`] sends with a flag in every cache line.
+pub const LOW_LATENCY_PAYLOAD: usize = 2048;
+
+type Half = ring::Half<AtomicU64, 256>;
+
+const BUFFERS_AT: usize = size_of::<[Half; 2]>().next_multiple_of(4096);
+
+/// The memory of one link.
+#[derive(Debug)]
+pub(crate) struct Region {
+    mapping: Mapping,
+    buffer_bytes: usize,
+    /// 0 on the rank that made it, 1 on the other.
+    side: usize,
+}
+
+impl Region {
+    fn bytes(buffer_bytes: usize) -> usize {
+        BUFFERS_AT + BUFFERS * buffer_bytes
+    }
+
+    pub fn create(buffer_bytes: usize) -> oxcl_core::Result<(Self, std::os::fd::OwnedFd)> {
+        let (mapping, file) = Mapping::create(Self::bytes(buffer_bytes))?;
+        Ok((Self { mapping, buffer_bytes, side: 0 }, file))
+    }
+
+    pub fn open(file: std::os::fd::OwnedFd, buffer_bytes: usize) -> oxcl_core::Result<Self> {
+        Ok(Self { mapping: Mapping::open(file, Self::bytes(buffer_bytes))?, buffer_bytes, side: 1 })
+    }
+
+    /// The half that this side writes, and the peer's.
+    #[inline]
+    fn halves(&self) -> (&Half, &Half) {
+        // SAFETY: the mapping is page-aligned, starts with two halves and lives as long as `self`. A half is
+        // nothing but atomics, for which any bytes and any concurrent writes are valid.
+        let halves = unsafe { &*self.mapping.as_ptr().cast::<[Half; 2]>() };
+        (&halves[self.side & 1], &halves[!self.side & 1])
+    }
+
+    #[inline]
+    fn buffer(&self, index: usize) -> *mut u8 {
+        self.mapping.as_ptr().wrapping_add(BUFFERS_AT + index * self.buffer_bytes)
+    }
+}
+
+pub(crate) struct ShmLink {
+    region: Region,
+    socket: Socket,
+    side: Side,
+    head: Option<Arrival>,
+    waits_for_data: bool,
+    /// The lines, and whether a buffer too, that the last send lacked.
+    waits_for_room: Option<(u32, bool)>,
+    peer_is_gone: bool,
+    inline: [[u8; 8]; LOW_LATENCY_PAYLOAD / 8],
+}
+
+impl ShmLink {
+    pub fn new(region: Region, socket: Socket) -> Self {
+        Self {
+            side: Side::new(region.side),
+            region,
+            socket,
+            head: None,
+            waits_for_data: false,
+            waits_for_room: None,
+            peer_is_gone: false,
+            inline: [[0; 8]; _],
+        }
+    }
+
+    fn nothing<T>(&self, yet: T) -> Result<T, LinkError> {
+        if self.peer_is_gone { Err(LinkError::Closed) } else { Ok(yet) }
+    }
+}
+
+impl Link for ShmLink {
+    fn transport(&self) -> Transport {
+        Transport::Shm
+    }
+
+    fn try_send(&mut self, header: Header, payload: &[u8], protocol: Protocol) -> Result<bool, LinkError> {
+        let (own, peer) = self.region.halves();
+        let len = payload.len();
+        let inline = lines_for(len) == 1 || protocol == Protocol::LowLatency && len <= LOW_LATENCY_PAYLOAD;
+        let lines = if inline { lines_for(len) } else { 1 };
+        if !self.side.has_room(peer, lines, !inline) {
+            self.waits_for_room = Some((lines, !inline));
+            return self.nothing(false);
+        }
+        self.waits_for_room = None;
+        if inline {
+            self.side.send_inline(own, header, payload);
+        } else if len <= self.region.buffer_bytes {
+            self.side.send_buffer(own, header, len, |index| {
+                // SAFETY: the ring gives only indices below `BUFFERS`, `len` fits a buffer, and this side owns
+                // the buffer until it is published. `payload` is private memory, so they do not overlap.
+                unsafe { payload.as_ptr().copy_to_nonoverlapping(self.region.buffer(index), len) }
+            });
+        } else {
+            return Err(Error::invalid(format!("a message of {len} bytes does not fit the link")).into());
+        }
+        Ok(true)
+    }
+
+    fn peek(&mut self) -> Result<Option<Message<'_>>, LinkError> {
+        if self.head.is_none() {
+            self.head = self.side.peek(self.region.halves().1, &mut self.inline)?;
+        }
+        self.waits_for_data = self.head.is_none();
+        let Some(Arrival { header, len, buffer }) = self.head else { return self.nothing(None) };
+        match buffer {
+            None => Ok(Some(Message::new(header, &self.inline.as_flattened()[..len]))),
+            Some(_) if len > self.region.buffer_bytes => {
+                Err(LinkError::Malformed("more than a buffer holds"))
+            }
+            // SAFETY: the ring checked the index and `len` fits a buffer. The mapping is sealed and lives as
+            // long as `self`, which the message borrows.
+            Some(index) => Ok(Some(unsafe { Message::from_raw(header, self.region.buffer(index), len) })),
+        }
+    }
+
+    fn release(&mut self) {
+        if let Some(message) = self.head.take() {
+            let (own, peer) = self.region.halves();
+            self.side.release(own, peer, message);
+        }
+    }
+
+    fn flush(&mut self) -> Result<bool, LinkError> {
+        if self.side.must_wake(self.region.halves().1) {
+            // A full socket already holds a wake-up, and a closed one is noticed when we wait.
+            _ = self.socket.send(&[IoSlice::new(&[0])], None);
+        }
+        Ok(true)
+    }
+
+    fn arm(&mut self) -> Option<Interest> {
+        let wants = Interest { read: self.waits_for_data, write: self.waits_for_room.is_some() };
+        if wants == Interest::default() {
+            return Some(wants);
+        }
+        let (own, peer) = self.region.halves();
+        Side::announce_sleep(own, wants);
+        let ready = self.peer_is_gone
+            || wants.read && !matches!(self.side.peek(peer, &mut self.inline), Ok(None))
+            || self.waits_for_room.is_some_and(|(lines, buffer)| self.side.has_room(peer, lines, buffer));
+        (!ready).then_some(Interest { read: true, write: false })
+    }
+
+    fn disarm(&mut self, signalled: bool) {
+        if self.waits_for_data || self.waits_for_room.is_some() {
+            Side::announce_sleep(self.region.halves().0, Interest::default());
+        }
+        if signalled && self.socket.recv(&mut [0; 64]).is_err() {
+            self.peer_is_gone = true;
+        }
+    }
+
+    fn socket(&self) -> &Socket {
+        &self.socket
+    }
+}

@@ -1,0 +1,292 @@
+//! The thread that makes and takes connections for all groups of a job.
+//!
+//! Because it answers whatever the program is doing, opening a link never waits for the peer's next call.
+//! Two ranks get exactly one connection per line: when both dial at once, the lower rank's call stands.
+
+mod answer;
+mod dial;
+mod handshake;
+
+use std::collections::hash_map::Entry;
+use std::collections::{HashMap, VecDeque};
+use std::sync::{Arc, Mutex, MutexGuard};
+use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
+
+use oxcl_core::{Error, Result};
+
+use self::answer::{Answer, Progress};
+use self::dial::{Dial, Outcome};
+use self::handshake::{Hello, Key, Verdict};
+use crate::os::{Address, PollSet};
+use crate::shm::{Region, ShmLink};
+use crate::stream::StreamLink;
+use crate::{Doorbell, Interest, Link, LinkError, Socket};
+
+/// Callers that have not shown the job's key. Past this many, the oldest is dropped.
+const MOST_STRANGERS: usize = 256;
+/// How long a caller may take to show it.
+const STRANGER_PATIENCE: Duration = Duration::from_secs(10);
+/// Closed groups that are remembered, so that a late caller hears of it at once.
+const RETIRED_GROUPS: usize = 1024;
+/// How long to stop accepting after the process has run out of descriptors.
+const ACCEPT_PAUSE: Duration = Duration::from_millis(50);
+
+/// An authenticated connection to a peer.
+#[derive(Debug)]
+pub struct Connection {
+    socket: Socket,
+    region: Option<Region>,
+}
+
+impl Connection {
+    /// A link over shared memory if the two ranks set some up, else over the socket.
+    pub fn into_link(self) -> Box<dyn Link> {
+        match self.region {
+            Some(region) => Box::new(ShmLink::new(region, self.socket)),
+            None => Box::new(StreamLink::new(self.socket)),
+        }
+    }
+
+    /// The bare socket, for lanes that have a protocol of their own.
+    pub fn into_socket(self) -> Socket {
+        self.socket
+    }
+}
+
+/// One lane of one group.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) struct Line {
+    pub group: u64,
+    pub lane: u16,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Status {
+    Dialling,
+    /// Our call crossed the peer's, which is on its way.
+    Expected,
+    Settled,
+}
+
+#[derive(Default)]
+struct Mailbox {
+    status: HashMap<u32, Status>,
+    arrivals: Vec<(u32, Result<Connection, LinkError>)>,
+    doorbell: Option<Arc<Doorbell>>,
+}
+
+impl Mailbox {
+    fn settle(&mut self, peer: u32, outcome: Result<Connection, LinkError>) {
+        self.status.insert(peer, Status::Settled);
+        self.arrivals.push((peer, outcome));
+        self.doorbell.iter().for_each(|doorbell| doorbell.ring());
+    }
+}
+
+#[derive(Default)]
+struct State {
+    lines: HashMap<Line, Mailbox>,
+    new_dials: Vec<Dial>,
+    retired: VecDeque<u64>,
+    stopping: bool,
+}
+
+struct Shared {
+    rank: u32,
+    state: Mutex<State>,
+    doorbell: Doorbell,
+}
+
+impl Shared {
+    fn lock(&self) -> MutexGuard<'_, State> {
+        oxcl_core::lock(&self.state)
+    }
+}
+
+pub(crate) struct Switchboard {
+    shared: Arc<Shared>,
+    thread: Option<JoinHandle<()>>,
+}
+
+impl Switchboard {
+    pub fn start(listeners: [Socket; 2], rank: u32, key: [u8; 32]) -> Result<Self> {
+        let shared = Arc::new(Shared { rank, state: Mutex::default(), doorbell: Doorbell::new()? });
+        let operator = Operator {
+            shared: shared.clone(),
+            key: Key::new(key),
+            listeners,
+            accept_from: Instant::now(),
+            answers: Vec::new(),
+            dials: Vec::new(),
+        };
+        let thread = oxcl_core::spawn("oxcl-connect", || operator.run())?;
+        Ok(Self { shared, thread: Some(thread) })
+    }
+
+    pub fn subscribe(&self, line: Line, doorbell: Arc<Doorbell>) {
+        self.shared.lock().lines.entry(line).or_default().doorbell = Some(doorbell);
+    }
+
+    pub fn dial(&self, line: Line, to: u32, routes: Vec<Address>, buffer_bytes: Option<usize>) {
+        let mut state = self.shared.lock();
+        if let Entry::Vacant(status) = state.lines.entry(line).or_default().status.entry(to) {
+            status.insert(Status::Dialling);
+            state.new_dials.push(Dial::new(Hello { from: self.shared.rank, to, line, buffer_bytes }, routes));
+            self.shared.doorbell.ring();
+        }
+    }
+
+    pub fn collect(&self, line: Line) -> Vec<(u32, Result<Connection, LinkError>)> {
+        self.shared
+            .lock()
+            .lines
+            .get_mut(&line)
+            .map_or_else(Vec::new, |mailbox| std::mem::take(&mut mailbox.arrivals))
+    }
+
+    pub fn retire(&self, group: u64) {
+        let mut state = self.shared.lock();
+        state.lines.retain(|line, _| line.group != group);
+        state.retired.truncate(RETIRED_GROUPS - 1);
+        state.retired.push_front(group);
+        self.shared.doorbell.ring();
+    }
+}
+
+impl Drop for Switchboard {
+    fn drop(&mut self) {
+        self.shared.lock().stopping = true;
+        self.shared.doorbell.ring();
+        // The thread never blocks on a peer, so this is quick.
+        _ = self.thread.take().map(JoinHandle::join);
+    }
+}
+
+/// The thread's own state.
+struct Operator {
+    shared: Arc<Shared>,
+    key: Key,
+    listeners: [Socket; 2],
+    accept_from: Instant,
+    answers: Vec<Answer>,
+    dials: Vec<Dial>,
+}
+
+impl Operator {
+    fn run(mut self) {
+        loop {
+            let (accepting, ready) = self.wait();
+            let (listeners, rest) = ready.split_at(if accepting { self.listeners.len() } else { 0 });
+            let (answers, dials) = rest.split_at(self.answers.len());
+            let shared = self.shared.clone();
+            let mut state = shared.lock();
+            if state.stopping {
+                return;
+            }
+            self.advance_answers(answers, &mut state);
+            self.advance_dials(dials, &mut state);
+            for at in (0..listeners.len()).filter(|&at| listeners[at]) {
+                self.accept(at, &mut state);
+            }
+        }
+    }
+
+    fn wait(&self) -> (bool, Vec<bool>) {
+        let now = Instant::now();
+        let accepting = self.accept_from <= now;
+        let mut sockets = PollSet::new(&self.shared.doorbell);
+        for socket in
+            self.listeners.iter().filter(|_| accepting).chain(self.answers.iter().map(Answer::socket))
+        {
+            sockets.add(socket, Interest { read: true, write: false });
+        }
+        for (socket, interest) in self.dials.iter().flat_map(Dial::sockets) {
+            sockets.add(socket, interest);
+        }
+        let strangers = self.answers.iter().filter(|answer| answer.is_stranger());
+        let alarms = strangers.map(|answer| answer.since + STRANGER_PATIENCE);
+        let alarms = alarms.chain(self.dials.iter().filter_map(Dial::alarm));
+        let alarm = alarms.chain((!accepting).then_some(self.accept_from)).min();
+        let timeout = alarm.map_or(Duration::MAX, |alarm| alarm.saturating_duration_since(now));
+        (accepting, sockets.wait(timeout).into_vec())
+    }
+
+    fn accept(&mut self, listener: usize, state: &mut State) {
+        // Few at a time, so that real peers get to say hello before a flood can push them out.
+        for _ in 0..MOST_STRANGERS / 8 {
+            match self.listeners[listener].accept() {
+                Ok(Some(socket)) => self.answers.push(Answer::new(socket)),
+                Ok(None) => break,
+                Err(error) if Socket::is_shortage(&error) => {
+                    self.accept_from = Instant::now() + ACCEPT_PAUSE;
+                    return fail_expected(state, &Error::system("accept a peer's connection", &error));
+                }
+                Err(_) => {}
+            }
+        }
+    }
+
+    fn advance_answers(&mut self, ready: &[bool], state: &mut State) {
+        let mut strangers = self.answers.iter().filter(|answer| answer.is_stranger()).count();
+        for (mut answer, &ready) in std::mem::take(&mut self.answers).into_iter().zip(ready) {
+            let unwelcome = strangers > MOST_STRANGERS || answer.since.elapsed() >= STRANGER_PATIENCE;
+            strangers -= usize::from(answer.is_stranger());
+            match if ready { answer.advance(self.shared.rank, &self.key) } else { Progress::Waiting } {
+                Progress::Waiting if unwelcome && answer.is_stranger() => {}
+                Progress::Waiting => self.answers.push(answer),
+                Progress::Dropped => {}
+                Progress::Proved(hello, region) => admit(answer, hello, region, state),
+            }
+        }
+    }
+
+    fn advance_dials(&mut self, mut ready: &[bool], state: &mut State) {
+        self.dials.append(&mut state.new_dials);
+        self.dials.retain_mut(|dial| {
+            let own = ready.split_off(..dial.sockets().count()).unwrap_or_default();
+            let Hello { line, to, .. } = dial.hello;
+            let Some(mailbox) = state.lines.get_mut(&line) else { return false };
+            if mailbox.status.get(&to) != Some(&Status::Dialling) {
+                return false;
+            }
+            match dial.advance(own, &self.key) {
+                None => return true,
+                Some(Outcome::Crossed) => _ = mailbox.status.insert(to, Status::Expected),
+                Some(Outcome::Done(outcome)) => mailbox.settle(to, outcome),
+            }
+            false
+        });
+    }
+}
+
+fn admit(answer: Answer, hello: Hello, region: Result<Option<Region>>, state: &mut State) {
+    if state.retired.contains(&hello.line.group) {
+        answer.conclude(Verdict::Retired, None);
+        return;
+    }
+    let mailbox = state.lines.entry(hello.line).or_default();
+    let ours_stands = match mailbox.status.get(&hello.from) {
+        Some(Status::Dialling) => hello.to < hello.from,
+        Some(Status::Settled) => true,
+        Some(Status::Expected) | None => false,
+    };
+    match region {
+        _ if ours_stands => _ = answer.conclude(Verdict::Crossed, None),
+        Ok(region) => mailbox.settle(hello.from, Ok(answer.conclude(Verdict::Keep, region))),
+        Err(error) => {
+            answer.conclude(Verdict::Unable, None);
+            mailbox.settle(hello.from, Err(error.into()));
+        }
+    }
+}
+
+/// Fails the links that wait for a call which this process cannot accept.
+fn fail_expected(state: &mut State, error: &Error) {
+    for mailbox in state.lines.values_mut() {
+        let expected = mailbox.status.iter().filter(|(_, status)| **status == Status::Expected);
+        for peer in expected.map(|(peer, _)| *peer).collect::<Vec<_>>() {
+            mailbox.settle(peer, Err(error.clone().into()));
+        }
+    }
+}
