@@ -7,8 +7,9 @@ use std::ops::Range;
 
 use super::Input;
 use super::format::{Format, Plain};
+use super::packed::{Packed, Pair};
 use super::table::Finish;
-use super::vector::Float;
+use super::vector::{Bits, Float};
 
 pub(super) trait Op {
     unsafe fn apply<V: Float>(a: V, b: V) -> V;
@@ -44,6 +45,27 @@ pub(super) unsafe fn reduce<V: Float, F: Format<V> + Format<V::Lane>, O: Op, con
             pass::<V, F, O, MOST>(inputs, out, 0..whole, finish);
         }
         lane_by_lane::<V::Lane, F, O, MOST>(inputs, out, if V::LANES > 1 { whole } else { 0 }..count, finish);
+    }
+}
+
+/// As [`reduce`], for a sum of 16-bit floats.
+#[inline(always)]
+pub(super) unsafe fn sum_halves<V: Bits, F: Format<V> + Format<V::Lane>, const MOST: usize>(
+    inputs: &[Input],
+    out: *mut u8,
+    count: usize,
+    finish: Finish,
+) where
+    Packed<F>: Format<Pair<V>>,
+{
+    let whole = count - count % Pair::<V>::LANES;
+    // SAFETY: the two ranges make up the caller's `count` elements.
+    unsafe {
+        if V::LANES == 1 || !finish.narrow || inputs.iter().any(|input| input.wide) {
+            return reduce::<V, F, Sum, MOST>(inputs, out, count, finish);
+        }
+        pass::<Pair<V>, Packed<F>, Sum, MOST>(inputs, out, 0..whole, finish);
+        lane_by_lane::<V::Lane, F, Sum, MOST>(inputs, out, whole..count, finish);
     }
 }
 
@@ -87,7 +109,7 @@ unsafe fn pass<V: Float, F: Format<V>, O: Op, const MOST: usize>(
                 value = V::div(value, divisor);
             }
             value = V::canonical(value);
-            if is_narrow::<V, F>() && finish.narrow {
+            if !F::MAY_BE_WIDE || finish.narrow {
                 F::store(out.add(index * F::SIZE), value);
             } else {
                 Plain::store(out.add(index * size_of::<V::Lane>()), value);
@@ -114,15 +136,10 @@ unsafe fn two<V: Float, F: Format<V>, O: Op>(inputs: &[Input], first: usize, ind
 unsafe fn load<V: Float, F: Format<V>>(input: Input, index: usize) -> V {
     // SAFETY: the input holds a register's worth of elements from `index`.
     unsafe {
-        if is_narrow::<V, F>() && !input.wide {
+        if !F::MAY_BE_WIDE || !input.wide {
             F::load(input.data.add(index * F::SIZE))
         } else {
             Plain::load(input.data.add(index * size_of::<V::Lane>()))
         }
     }
-}
-
-#[inline(always)]
-const fn is_narrow<V: Float, F: Format<V>>() -> bool {
-    F::SIZE < size_of::<V::Lane>()
 }

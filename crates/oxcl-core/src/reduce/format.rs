@@ -6,6 +6,8 @@ use super::vector::{Bits, Float, methods};
 pub(super) trait Format<V> {
     /// Bytes per element.
     const SIZE: usize;
+    /// Whether some operands may hold the accumulator instead.
+    const MAY_BE_WIDE: bool = true;
 
     unsafe fn load(from: *const u8) -> V;
     /// NaNs must be canonical.
@@ -21,6 +23,7 @@ pub(super) struct E5M2;
 
 impl<V: Float> Format<V> for Plain {
     const SIZE: usize = size_of::<V::Lane>();
+    const MAY_BE_WIDE: bool = false;
 
     methods! {
         fn load(from: *const u8) -> V { from.cast::<V>().read_unaligned() }
@@ -42,11 +45,17 @@ impl<V: Bits> Format<V> for BF16 {
 
     methods! {
         fn load(from: *const u8) -> V { V::shift_left(V::load_u16(from), 16) }
-        fn store(to: *mut u8, value: V) {
-            let odd = V::and(V::shift_right(value, 16), V::bits(1));
-            let rounded = V::add_bits(V::add_bits(value, V::bits(0x7FFF)), odd);
-            V::store_u16(to, V::shift_right(rounded, 16))
-        }
+        fn store(to: *mut u8, value: V) { V::store_u16(to, V::shift_right(round_to_bf16(value), 16)) }
+    }
+}
+
+/// The upper half of each lane is the result.
+#[inline(always)]
+pub(super) unsafe fn round_to_bf16<V: Bits>(value: V) -> V {
+    // SAFETY: the caller has the CPU features of `V`.
+    unsafe {
+        let odd = V::and(V::shift_right(value, 16), V::bits(1));
+        V::add_bits(V::add_bits(value, V::bits(0x7FFF)), odd)
     }
 }
 

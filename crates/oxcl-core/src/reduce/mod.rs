@@ -14,6 +14,7 @@ mod format;
 mod integer;
 #[cfg(target_arch = "aarch64")]
 mod neon;
+mod packed;
 mod portable;
 mod table;
 #[cfg(test)]

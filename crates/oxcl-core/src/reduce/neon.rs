@@ -39,6 +39,7 @@ use {vreinterpretq_f32_s32 as float, vreinterpretq_s32_f32 as int, vreinterpretq
 
 impl Bits for float32x4_t {
     methods! {
+        fn any_nan(a: Self, b: Self) -> bool { vmaxvq_f32(vmaxq_f32(a, b)).is_nan() }
         fn bits(value: u32) -> Self { float(vdupq_n_s32(value as i32)) }
         fn and(a: Self, b: Self) -> Self { float(vandq_s32(int(a), int(b))) }
         fn or(a: Self, b: Self) -> Self { float(vorrq_s32(int(a), int(b))) }

@@ -40,6 +40,7 @@ fn signed(value: f32) -> i32 {
 
 impl Bits for f32 {
     methods! {
+        fn any_nan(a: Self, b: Self) -> bool { a.is_nan() || b.is_nan() }
         fn bits(value: u32) -> Self { Self::from_bits(value) }
         fn and(a: Self, b: Self) -> Self { Self::from_bits(a.to_bits() & b.to_bits()) }
         fn or(a: Self, b: Self) -> Self { Self::from_bits(a.to_bits() | b.to_bits()) }

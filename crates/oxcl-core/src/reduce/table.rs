@@ -100,7 +100,8 @@ macro_rules! kernel_set {
             use $crate::reduce::float::{self, Max, Min, Product, Sum};
             use $crate::reduce::format::{BF16, E4M3, E5M2, F16, Format, Plain};
             use $crate::reduce::integer::{self, And, Integer, Or, Xor};
-            use $crate::reduce::table::{Finish, InstructionSet, Kernels, Row};
+            use $crate::reduce::packed::{Packed, Pair};
+            use $crate::reduce::table::{Finish, InstructionSet, Kernel, Kernels, Row};
             use $crate::reduce::{Input, vector::Float};
 
             $($(#[target_feature(enable = $feature)])+)?
@@ -117,6 +118,16 @@ macro_rules! kernel_set {
             }
 
             $($(#[target_feature(enable = $feature)])+)?
+            unsafe fn halves<F, const MOST: usize>(inputs: &[Input], out: *mut u8, count: usize, finish: Finish)
+            where
+                F: Format<$f32> + Format<f32>,
+                Packed<F>: Format<Pair<$f32>>,
+            {
+                // SAFETY: as for `floats`.
+                unsafe { float::sum_halves::<$f32, F, MOST>(inputs, out, count, finish) }
+            }
+
+            $($(#[target_feature(enable = $feature)])+)?
             unsafe fn integers<T: Integer, O: integer::Op>(
                 inputs: &[Input],
                 out: *mut u8,
@@ -127,19 +138,16 @@ macro_rules! kernel_set {
                 unsafe { integer::reduce::<T, O>(inputs, out, count, finish) }
             }
 
-            const fn float_row<V: Float, F: Format<V> + Format<V::Lane>>() -> [Kernels; 4] {
+            const fn float_row<V: Float, F: Format<V> + Format<V::Lane>>(
+                sum_pair: Kernel,
+                sum_many: Option<Kernel>,
+            ) -> [Kernels; 4] {
                 [
-                    Kernels { pair: floats::<V, F, Sum, 2>, many: None },
+                    Kernels { pair: sum_pair, many: sum_many },
                     Kernels { pair: floats::<V, F, Product, 2>, many: None },
                     Kernels { pair: floats::<V, F, Max, 2>, many: None },
                     Kernels { pair: floats::<V, F, Min, 2>, many: None },
                 ]
-            }
-
-            const fn common_float_row<V: Float, F: Format<V> + Format<V::Lane>>() -> [Kernels; 4] {
-                let mut row = float_row::<V, F>();
-                row[0].many = Some(floats::<V, F, Sum, { Kernels::MOST_INPUTS }>);
-                row
             }
 
             /// Ops that ignore the sign use the unsigned type's kernel.
@@ -165,12 +173,12 @@ macro_rules! kernel_set {
                     &integer_row::<u32, u32>(),
                     &integer_row::<i64, u64>(),
                     &integer_row::<u64, u64>(),
-                    &common_float_row::<$f32, F16>(),
-                    &common_float_row::<$f32, Plain>(),
-                    &common_float_row::<$f64, Plain>(),
-                    &common_float_row::<$f32, BF16>(),
-                    &float_row::<$f32, E4M3>(),
-                    &float_row::<$f32, E5M2>(),
+                    &float_row::<$f32, F16>(halves::<F16, 2>, Some(halves::<F16, 8>)),
+                    &float_row::<$f32, Plain>(floats::<$f32, Plain, Sum, 2>, Some(floats::<$f32, Plain, Sum, 8>)),
+                    &float_row::<$f64, Plain>(floats::<$f64, Plain, Sum, 2>, Some(floats::<$f64, Plain, Sum, 8>)),
+                    &float_row::<$f32, BF16>(halves::<BF16, 2>, Some(halves::<BF16, 8>)),
+                    &float_row::<$f32, E4M3>(floats::<$f32, E4M3, Sum, 2>, None),
+                    &float_row::<$f32, E5M2>(floats::<$f32, E5M2, Sum, 2>, None),
                 ],
             };
         }

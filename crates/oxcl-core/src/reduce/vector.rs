@@ -27,6 +27,7 @@ pub(super) const NAN_64: u64 = 0x7FF8_0000_0000_0000;
 
 /// A register of `f32` lanes, seen as `i32` bits: what conversions to and from narrow floats need.
 pub(super) trait Bits: Float {
+    unsafe fn any_nan(a: Self, b: Self) -> bool;
     unsafe fn bits(value: u32) -> Self;
     unsafe fn and(a: Self, b: Self) -> Self;
     unsafe fn or(a: Self, b: Self) -> Self;

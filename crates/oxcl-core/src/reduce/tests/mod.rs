@@ -133,6 +133,8 @@ fn every_conversion(set: &'static InstructionSet) {
         let all = [Buffer::new(dtype, codes.clone())];
         let keep = Case::finished(dtype, OpKind::Sum, 1);
         keep.check(set, &all, 0);
+        let nudged = Buffer::new(dtype, codes.clone().map(|code| code ^ (code % 7) << 6));
+        Case::finished(dtype, OpKind::Sum, 2).check(set, &[all[0].clone(), nudged], 0);
         Case { finish: false, ..keep }.check(set, &all, 0);
 
         let near_tie = |code: Code| {

@@ -24,6 +24,7 @@ use {_mm256_castps_si256 as int, _mm256_castsi256_ps as float};
 
 impl Bits for __m256 {
     methods! {
+        fn any_nan(a: Self, b: Self) -> bool { _mm256_movemask_ps(_mm256_cmp_ps::<_CMP_UNORD_Q>(a, b)) != 0 }
         fn bits(value: u32) -> Self { float(_mm256_set1_epi32(value as i32)) }
         fn and(a: Self, b: Self) -> Self { _mm256_and_ps(a, b) }
         fn or(a: Self, b: Self) -> Self { _mm256_or_ps(a, b) }

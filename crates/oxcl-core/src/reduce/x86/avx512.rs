@@ -24,6 +24,7 @@ use {_mm512_castps_si512 as int, _mm512_castsi512_ps as float};
 
 impl Bits for __m512 {
     methods! {
+        fn any_nan(a: Self, b: Self) -> bool { _mm512_cmpunord_ps_mask(a, b) != 0 }
         fn bits(value: u32) -> Self { float(_mm512_set1_epi32(value as i32)) }
         fn and(a: Self, b: Self) -> Self { _mm512_and_ps(a, b) }
         fn or(a: Self, b: Self) -> Self { _mm512_or_ps(a, b) }
