@@ -21,3 +21,6 @@ pub use meeting::Meeting;
 pub use server::{ServerOptions, StoreServer};
 pub use store::Store;
 pub use unique_id::UniqueId;
+
+#[cfg(test)]
+mod fuzz;

@@ -14,7 +14,8 @@ use oxcl_core::{Error, Result};
 use self::connection::Connection;
 use crate::auth::Secret;
 use crate::deadline::Deadline;
-use crate::store::failure;
+use crate::server::{REFUSED_RANKS, STARVED};
+use crate::store::{failure, in_time};
 use crate::wire::Request;
 use crate::{Store, net};
 
@@ -167,7 +168,7 @@ impl TcpStore {
                 (len > 0).then(|| to.bytes()).transpose()
             });
             // Another client may get there between the wait and the pop.
-            match crate::store::in_time(front)?.flatten() {
+            match in_time(front)?.flatten() {
                 Some(value) => return Ok(value),
                 None if deadline.has_passed() => return Err(ran_out(&[key], timeout)),
                 None => {}
@@ -186,7 +187,9 @@ impl TcpStore {
     }
 
     fn raw(&self, key: &str) -> Vec<u8> {
-        [&self.options.prefix, key].concat().into_bytes()
+        // The server knows nothing of our prefix when it sets its own keys.
+        let prefix = if [REFUSED_RANKS, STARVED].contains(&key) { "/" } else { &self.options.prefix };
+        [prefix, key].concat().into_bytes()
     }
 
     fn pool(&self) -> Result<MutexGuard<'_, Pool>> {

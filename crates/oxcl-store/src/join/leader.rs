@@ -3,7 +3,7 @@
 use std::collections::{BTreeSet, HashSet};
 use std::time::{Duration, Instant};
 
-use oxcl_core::{Error, Ranks, Result};
+use oxcl_core::{Ranks, Result};
 
 use super::board::{
     Applicant, Board, Bookmark, Failure, Found, Note, Published, Reply, Slot, Ticket, Verdict,
@@ -274,7 +274,7 @@ impl<'a> Leader<'a> {
         Ok(())
     }
 
-    fn leave_bookmark(&mut self, verdict: &Verdict) -> Result<(), Error> {
+    fn leave_bookmark(&mut self, verdict: &Verdict) -> Result<()> {
         let unanswered = [self.blank.first().copied(), self.deferred].into_iter().flatten();
         self.bookmark.served = unanswered.fold(self.next, Ticket::min) - 1;
         self.bookmark.failure =

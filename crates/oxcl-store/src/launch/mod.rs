@@ -1,5 +1,7 @@
 //! A rank's place in its job, and how it opens the job's store.
 
+#[cfg(test)]
+mod tests;
 mod variables;
 
 use std::sync::Arc;

@@ -111,13 +111,11 @@ impl Reactor {
         for _ in 0..ACCEPTS_PER_TURN {
             match self.listeners[listener].accept() {
                 Ok((stream, _)) => {
-                    if std::mem::take(&mut self.starved) {
-                        self.table.delete(&raw_key(STARVED));
-                    }
+                    self.recover();
                     self.admit(Session::new(Private::new(stream)));
                 }
                 Err(error) => match error.kind() {
-                    ErrorKind::WouldBlock => return,
+                    ErrorKind::WouldBlock => return self.recover(),
                     ErrorKind::Interrupted | ErrorKind::ConnectionAborted => {}
                     _ if self.evict_stranger(GREETING_TIME_WHEN_FULL) => {}
                     _ => return self.starve(&error),
@@ -134,6 +132,12 @@ impl Reactor {
             let why = Error::system("accept a client of the store", error).to_string();
             tracing::warn!("{why}");
             _ = self.table.set(&raw_key(STARVED), why.as_bytes());
+        }
+    }
+
+    fn recover(&mut self) {
+        if std::mem::take(&mut self.starved) {
+            self.table.delete(&raw_key(STARVED));
         }
     }
 
