@@ -19,4 +19,4 @@ pub use float8::{F8E4M3, F8E5M2};
 pub use half::{bf16, f16};
 pub use named::UnknownName;
 pub use op::{OpKind, ReduceOp, Scalar};
-pub use threads::{lock, spawn};
+pub use threads::{join, lock, spawn};

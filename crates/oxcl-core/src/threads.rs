@@ -10,6 +10,13 @@ pub fn spawn(name: &str, run: impl FnOnce() + Send + 'static) -> Result<JoinHand
     Builder::new().name(name.to_owned()).spawn(run).map_err(|error| Error::system("start a thread", &error))
 }
 
+/// Waits for a thread to end, unless this is that thread: a waker may drop a communicator.
+pub fn join(thread: JoinHandle<()>) {
+    if thread.thread().id() != std::thread::current().id() {
+        _ = thread.join();
+    }
+}
+
 /// Locks `mutex`, even if a thread of the program panicked while it held it.
 #[inline]
 pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {

@@ -1,1 +1,9 @@
-//! Internal to oxcl: records of calls.
+//! Records of the calls that a communicator has made.
+//!
+//! This crate is internal to oxcl and may change in any release. Use the `oxcl` crate.
+
+mod clock;
+mod ring;
+
+pub use clock::Ticks;
+pub use ring::{CallRecord, CallRing};

@@ -58,8 +58,9 @@ pub struct Message<'a> {
 
 #[allow(unsafe_code)]
 impl<'a> Message<'a> {
+    /// A message in private memory.
     #[inline]
-    pub(crate) fn new(header: Header, payload: &'a [u8]) -> Self {
+    pub fn new(header: Header, payload: &'a [u8]) -> Self {
         Self { header, data: payload.as_ptr(), len: payload.len(), link: PhantomData }
     }
 

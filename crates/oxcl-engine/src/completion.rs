@@ -1,0 +1,76 @@
+//! Where the outcome of an asynchronous call is left for whoever waits.
+
+use std::sync::{Arc, Condvar, Mutex, PoisonError};
+use std::task::Waker;
+use std::time::Duration;
+
+use oxcl_core::{Result, lock};
+
+/// What a finished call has to tell.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Status {
+    /// The rank that a receive got its message from.
+    pub source: Option<usize>,
+}
+
+#[derive(Default)]
+struct State {
+    outcome: Option<Result<Status>>,
+    waker: Option<Waker>,
+    /// Buffers whose handle was dropped while the call could still touch them.
+    orphans: Option<Box<dyn Send>>,
+}
+
+/// The outcome of one call, once there is one.
+#[derive(Default)]
+pub struct Completion {
+    state: Mutex<State>,
+    changed: Condvar,
+}
+
+impl Completion {
+    /// A call that has not finished.
+    pub fn new() -> Arc<Self> {
+        Arc::default()
+    }
+
+    /// Finishes the call. Nothing may touch its buffers afterwards. The first outcome stands.
+    ///
+    /// This runs the program's waker and destructors, so hold no lock that they could want.
+    pub fn finish(&self, outcome: Result<Status>) {
+        let mut state = lock(&self.state);
+        state.outcome.get_or_insert(outcome);
+        let (waker, orphans) = (state.waker.take(), state.orphans.take());
+        drop(state);
+        self.changed.notify_all();
+        // A panic in the program's code must not take down the thread that others' calls depend on.
+        _ = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| {
+            (drop(orphans), waker.map(Waker::wake))
+        }));
+    }
+
+    /// The outcome, or `None` after arranging for `waker` to be woken when there is one.
+    pub fn poll(&self, waker: Option<&Waker>) -> Option<Result<Status>> {
+        let mut state = lock(&self.state);
+        if state.outcome.is_none() && waker.is_some() {
+            state.waker = waker.cloned();
+        }
+        state.outcome.clone()
+    }
+
+    /// The outcome, if there is one within `timeout`.
+    pub fn wait(&self, timeout: Duration) -> Option<Result<Status>> {
+        let woken =
+            self.changed.wait_timeout_while(lock(&self.state), timeout, |state| state.outcome.is_none());
+        woken.unwrap_or_else(PoisonError::into_inner).0.outcome.clone()
+    }
+
+    /// Keeps `buffers` alive until the call has finished.
+    pub fn adopt(&self, buffers: Box<dyn Send>) {
+        let mut state = lock(&self.state);
+        if state.outcome.is_none() {
+            state.orphans = Some(buffers);
+        }
+    }
+}

@@ -1,0 +1,59 @@
+//! What all parts of one communicator share.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+
+use oxcl_core::Result;
+use oxcl_core::settings::Config;
+use oxcl_schedule::Topology;
+use oxcl_trace::CallRing;
+use oxcl_transport::{Doorbell, Peers};
+
+use crate::Health;
+
+/// What all parts of one communicator share.
+pub struct Context {
+    /// Its ranks, and links to them.
+    pub peers: Peers,
+    /// Which of them share a host.
+    pub topology: Topology,
+    /// Its settings.
+    pub config: Config,
+    /// Whether it has failed, and why.
+    pub health: Health,
+    /// Its last collectives.
+    pub collectives: CallRing,
+    /// Its last sends and receives.
+    pub transfers: CallRing,
+    /// The payload that this rank has sent, in bytes.
+    pub bytes_sent: AtomicU64,
+}
+
+impl Context {
+    /// The context of a communicator that has made no call yet.
+    pub fn new(peers: Peers, config: Config) -> Arc<Self> {
+        Arc::new(Self {
+            topology: Topology::from_labels((0..peers.size()).map(|rank| peers.card(rank).host())),
+            health: Health::new(peers.rank()),
+            peers,
+            config,
+            collectives: CallRing::default(),
+            transfers: CallRing::default(),
+            bytes_sent: AtomicU64::new(0),
+        })
+    }
+
+    /// This rank's number.
+    #[inline]
+    pub fn rank(&self) -> usize {
+        self.peers.rank()
+    }
+
+    /// A doorbell that rings when the communicator fails.
+    pub fn doorbell(&self) -> Result<Arc<Doorbell>> {
+        let doorbell = Arc::new(Doorbell::new()?);
+        let copy = doorbell.clone();
+        self.health.on_failure(move || copy.ring());
+        Ok(doorbell)
+    }
+}

@@ -1,0 +1,414 @@
+//! Matches sends with receives, and moves their bytes. One thread at a time drives it.
+
+use std::collections::{BTreeMap, HashMap, VecDeque};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
+
+use oxcl_core::{CallKind, Cause, Protocol, Result, Signature};
+use oxcl_trace::Ticks;
+use oxcl_transport::{Doorbell, Lane, Link, LinkError, Links, Message};
+
+use super::frame::{Frame, Kind};
+use super::{Direction, Transfer};
+use crate::{Completion, Context, Status};
+
+/// A send of up to this many bytes finishes without waiting for its receive, while the link has room.
+pub const EAGER_BYTES: usize = 8 << 10;
+/// The most messages that may have arrived with no receive to match them.
+pub const MOST_UNMATCHED: usize = 16_384;
+/// Messages per link and turn, so that a long transfer holds up neither other peers nor new calls.
+const BURST: usize = 8;
+
+/// The call that failed, if it was one in particular, and why.
+pub(super) type Failure = (Option<Signature>, Cause);
+
+pub(super) struct Operation {
+    transfer: Transfer,
+    done: Arc<Completion>,
+    enqueued: Ticks,
+    /// Since when it has made no progress, counted from the first sleep after it.
+    stalled: Option<Instant>,
+    seq: u64,
+    moved: usize,
+}
+
+impl Operation {
+    pub fn new(transfer: Transfer, done: Arc<Completion>) -> Self {
+        Self { transfer, done, enqueued: Ticks::now(), stalled: None, seq: 0, moved: 0 }
+    }
+
+    fn bytes(&self) -> usize {
+        self.transfer.count * self.transfer.dtype.size()
+    }
+
+    fn peer(&self) -> Option<usize> {
+        match self.transfer.direction {
+            Direction::To(peer) => Some(peer),
+            Direction::From(peer) => peer,
+        }
+    }
+
+    fn is_send(&self) -> bool {
+        matches!(self.transfer.direction, Direction::To(_))
+    }
+
+    fn wants(&self, peer: usize, tag: u32) -> bool {
+        self.transfer.tag == tag && self.peer().is_none_or(|wanted| wanted == peer)
+    }
+
+    fn frame(&self, kind: Kind) -> Frame {
+        let Transfer { count, dtype, tag, .. } = self.transfer;
+        Frame { kind, seq: self.seq, count: count as u64, dtype, tag }
+    }
+
+    fn signature(&self) -> Signature {
+        let kind = if self.is_send() { CallKind::Send } else { CallKind::Recv };
+        let mut call = Signature::new(kind, self.transfer.dtype, self.transfer.count as u64);
+        (call.seq, call.root) = (self.seq, self.peer().map_or(Signature::ANY_RANK, |peer| peer as u32));
+        call
+    }
+
+    /// The next bytes of a send, at most `most`.
+    fn unsent(&self, most: usize) -> &[u8] {
+        match most.min(self.bytes() - self.moved) {
+            0 => &[],
+            // SAFETY: the range lies within the buffer, which its submitter keeps valid and unchanged.
+            len => unsafe { std::slice::from_raw_parts(self.transfer.data.add(self.moved), len) },
+        }
+    }
+
+    /// Appends to what a receive has got. False if that would overrun its buffer.
+    fn store(&mut self, bytes: Message<'_>) -> bool {
+        let fits = bytes.bytes() <= self.bytes() - self.moved;
+        if fits && bytes.bytes() > 0 {
+            // SAFETY: the range lies within the buffer, which its submitter leaves to us. `copy_to` allows for
+            // a rank that sends to itself from the same buffer.
+            unsafe { bytes.as_ptr().copy_to(self.transfer.data.add(self.moved), bytes.bytes()) };
+            (self.moved, self.stalled) = (self.moved + bytes.bytes(), None);
+        }
+        fits
+    }
+}
+
+/// The transfers under way with one peer, by what each waits for.
+#[derive(Default)]
+struct Pair {
+    /// Sends, and receives that accept an offer, whose first message has yet to go.
+    unannounced: VecDeque<Operation>,
+    offered: HashMap<u64, Operation>,
+    sending: VecDeque<Operation>,
+    unflushed: Vec<Operation>,
+    /// In the order accepted, which is the order of their chunks.
+    receiving: VecDeque<Operation>,
+}
+
+impl Pair {
+    fn operations(&mut self) -> impl Iterator<Item = &mut Operation> {
+        let queues = self.unannounced.iter_mut().chain(&mut self.sending).chain(&mut self.receiving);
+        queues.chain(self.offered.values_mut()).chain(&mut self.unflushed)
+    }
+}
+
+enum Content {
+    Whole(Vec<u8>),
+    Offered,
+    /// A large send from this rank to itself.
+    Own(Operation),
+}
+
+struct Unmatched {
+    peer: usize,
+    frame: Frame,
+    content: Content,
+}
+
+/// Everything but the links, so that it can change while a message is borrowed from one.
+struct Ledger {
+    context: Arc<Context>,
+    /// Only the peers with transfers under way.
+    pairs: BTreeMap<usize, Pair>,
+    /// Per peer, the numbers of the next send to it and from it.
+    numbers: HashMap<usize, [u64; 2]>,
+    posted: VecDeque<Operation>,
+    unmatched: VecDeque<Unmatched>,
+    finished: Vec<Operation>,
+    mismatch: Option<Failure>,
+    outstanding: usize,
+}
+
+pub(super) struct Exchange {
+    links: Links,
+    ledger: Ledger,
+    turn: Vec<usize>,
+}
+
+fn take_number(number: &mut u64) -> u64 {
+    std::mem::replace(number, *number + 1)
+}
+
+impl Ledger {
+    fn listens_to(&self, peer: usize) -> bool {
+        self.pairs.contains_key(&peer)
+            || self.posted.iter().any(|receive| receive.wants(peer, receive.transfer.tag))
+    }
+
+    fn take_receive(&mut self, peer: usize, tag: u32) -> Option<Operation> {
+        self.posted.remove(self.posted.iter().position(|receive| receive.wants(peer, tag))?)
+    }
+
+    /// Joins a receive with its send: `payload` if all of it is here, else an offer.
+    fn pair_up(&mut self, mut receive: Operation, peer: usize, frame: Frame, payload: Option<Message<'_>>) {
+        let rank = self.context.rank();
+        (receive.transfer.direction, receive.seq) = (Direction::From(Some(peer)), frame.seq);
+        if receive.frame(frame.kind) != frame {
+            let mut send = Signature::new(CallKind::Send, frame.dtype, frame.count);
+            (send.seq, send.root) = (frame.seq, rank as u32);
+            let call = receive.signature();
+            self.mismatch.get_or_insert((Some(call), Cause::mismatch([(peer, send), (rank, call)])));
+            self.posted.push_back(receive);
+        } else if let Some(payload) = payload {
+            receive.store(payload);
+            self.finished.push(receive);
+        } else {
+            self.pairs.entry(peer).or_default().unannounced.push_back(receive);
+        }
+    }
+
+    fn claim(&mut self, receive: Operation, Unmatched { peer, frame, content }: Unmatched) {
+        match content {
+            Content::Whole(bytes) => self.pair_up(receive, peer, frame, Some(Message::new([0; 3], &bytes))),
+            Content::Offered => self.pair_up(receive, peer, frame, None),
+            Content::Own(send) => {
+                self.pair_up(receive, peer, frame, Some(Message::new([0; 3], send.unsent(usize::MAX))));
+                self.finished.push(send);
+            }
+        }
+    }
+
+    fn send_to_self(&mut self, send: Operation) {
+        let (peer, frame) = (self.context.rank(), send.frame(Kind::Whole));
+        if let Some(receive) = self.take_receive(peer, frame.tag) {
+            return self.claim(receive, Unmatched { peer, frame, content: Content::Own(send) });
+        }
+        let content = if send.bytes() <= EAGER_BYTES && self.unmatched.len() < MOST_UNMATCHED {
+            let copy = send.unsent(EAGER_BYTES).to_vec();
+            self.finished.push(send);
+            Content::Whole(copy)
+        } else {
+            Content::Own(send)
+        };
+        self.unmatched.push_back(Unmatched { peer, frame, content });
+    }
+
+    fn receive(&mut self, peer: usize, message: Message<'_>) -> Result<(), LinkError> {
+        let malformed = LinkError::Malformed("a message that fits no send");
+        let frame = Frame::decode(message.header).ok_or(malformed.clone())?;
+        match frame.kind {
+            Kind::Accept => {
+                let pair = self.pairs.get_mut(&peer).ok_or(malformed.clone())?;
+                pair.sending.push_back(pair.offered.remove(&frame.seq).ok_or(malformed)?);
+            }
+            Kind::Chunk => {
+                let receiving = &mut self.pairs.get_mut(&peer).ok_or(malformed.clone())?.receiving;
+                if !receiving
+                    .front_mut()
+                    .is_some_and(|receive| receive.seq == frame.seq && receive.store(message))
+                {
+                    return Err(malformed);
+                }
+                self.finished.extend(receiving.pop_front_if(|receive| receive.moved == receive.bytes()));
+            }
+            Kind::Whole | Kind::Offer => {
+                let whole = frame.kind == Kind::Whole;
+                let bytes = frame.count.saturating_mul(frame.dtype.size() as u64);
+                let in_order = frame.seq == take_number(&mut self.numbers.entry(peer).or_default()[1]);
+                if !in_order
+                    || whole != (bytes <= EAGER_BYTES as u64)
+                    || whole && bytes != message.bytes() as u64
+                {
+                    return Err(malformed);
+                }
+                if let Some(receive) = self.take_receive(peer, frame.tag) {
+                    self.pair_up(receive, peer, frame, whole.then_some(message));
+                } else if self.unmatched.len() < MOST_UNMATCHED {
+                    let content = if whole { Content::Whole(message.to_vec()) } else { Content::Offered };
+                    self.unmatched.push_back(Unmatched { peer, frame, content });
+                } else {
+                    let message =
+                        format!("{MOST_UNMATCHED} messages, the limit, have arrived that no receive matches");
+                    return Err(oxcl_core::Error::System { message }.into());
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn push(&mut self, peer: usize, link: &mut dyn Link) -> Result<bool, LinkError> {
+        let Some(pair) = self.pairs.get_mut(&peer) else { return link.flush().map(|_| false) };
+        let (mut progress, mut sent) = (false, 0);
+        while let Some(mut next) = pair.unannounced.pop_front() {
+            let kind = match next.is_send() {
+                true if next.bytes() <= EAGER_BYTES => Kind::Whole,
+                true => Kind::Offer,
+                false => Kind::Accept,
+            };
+            let payload = next.unsent(if kind == Kind::Whole { EAGER_BYTES } else { 0 });
+            let taken = link.try_send(next.frame(kind).encode(), payload, Protocol::Simple);
+            if !matches!(taken, Ok(true)) {
+                pair.unannounced.push_front(next);
+                taken?;
+                break;
+            }
+            (progress, sent, next.stalled) = (true, sent + payload.len(), None);
+            match kind {
+                Kind::Offer => _ = pair.offered.insert(next.seq, next),
+                Kind::Accept => pair.receiving.push_back(next),
+                _ => pair.unflushed.push(next),
+            }
+        }
+        for _ in 0..BURST {
+            let Some(send) = pair.sending.front_mut() else { break };
+            let chunk = send.unsent(self.context.peers.max_payload());
+            if !link.try_send(send.frame(Kind::Chunk).encode(), chunk, Protocol::Simple)? {
+                break;
+            }
+            (progress, sent, send.moved, send.stalled) =
+                (true, sent + chunk.len(), send.moved + chunk.len(), None);
+            pair.unflushed.extend(pair.sending.pop_front_if(|send| send.moved == send.bytes()));
+        }
+        self.context.bytes_sent.fetch_add(sent as u64, Relaxed);
+        if link.flush()? {
+            self.finished.append(&mut pair.unflushed);
+        }
+        if pair.operations().next().is_none() {
+            self.pairs.remove(&peer);
+        }
+        Ok(progress)
+    }
+
+    /// Reads only while something is wanted of `peer`, so that a sender who runs ahead is held back.
+    fn pull(&mut self, peer: usize, link: &mut dyn Link) -> Result<bool, LinkError> {
+        let mut read = 0;
+        while read < BURST && self.listens_to(peer) {
+            let Some(message) = link.peek()? else { break };
+            self.receive(peer, message)?;
+            link.release();
+            read += 1;
+            // The pair may now be idle, and its peer free to leave.
+            self.push(peer, link)?;
+        }
+        Ok(read > 0)
+    }
+
+    fn operations(&mut self) -> impl Iterator<Item = &mut Operation> {
+        let own = self.unmatched.iter_mut().filter_map(|unmatched| match &mut unmatched.content {
+            Content::Own(send) => Some(send),
+            _ => None,
+        });
+        self.pairs.values_mut().flat_map(Pair::operations).chain(&mut self.posted).chain(own)
+    }
+}
+
+impl Exchange {
+    pub fn new(context: Arc<Context>, doorbell: Arc<Doorbell>) -> Self {
+        let links = Links::new(&context.peers, Lane::PointToPoint, doorbell);
+        let (pairs, numbers, posted, unmatched, finished) = Default::default();
+        let ledger =
+            Ledger { context, pairs, numbers, posted, unmatched, finished, mismatch: None, outstanding: 0 };
+        Self { links, ledger, turn: Vec::new() }
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.ledger.outstanding == 0
+    }
+
+    pub fn admit(&mut self, mut operation: Operation) {
+        let ledger = &mut self.ledger;
+        ledger.outstanding += 1;
+        let peer = operation.peer().filter(|&peer| peer != ledger.context.rank());
+        peer.into_iter().for_each(|peer| self.links.request(peer));
+        match operation.transfer.direction {
+            Direction::To(to) => {
+                operation.seq = take_number(&mut ledger.numbers.entry(to).or_default()[0]);
+                match peer {
+                    Some(peer) => ledger.pairs.entry(peer).or_default().unannounced.push_back(operation),
+                    None => ledger.send_to_self(operation),
+                }
+            }
+            Direction::From(_) => {
+                let found =
+                    ledger.unmatched.iter().position(|sent| operation.wants(sent.peer, sent.frame.tag));
+                match found.and_then(|at| ledger.unmatched.remove(at)) {
+                    Some(unmatched) => ledger.claim(operation, unmatched),
+                    None => ledger.posted.push_back(operation),
+                }
+            }
+        }
+    }
+
+    /// Does what can be done without waiting. True if that was anything.
+    pub fn advance(&mut self) -> Result<bool, Failure> {
+        let Self { links, ledger, turn } = self;
+        ledger.context.health.check().map_err(|cause| (None, cause))?;
+        links.collect();
+        turn.clear();
+        turn.extend(links.known().iter().filter(|&&peer| ledger.listens_to(peer)));
+        let mut progress = false;
+        for &peer in &*turn {
+            let outcome = links.get(peer).and_then(|link| match link {
+                Some(link) => Ok(ledger.push(peer, link)? | ledger.pull(peer, link)?),
+                None => Ok(false),
+            });
+            let Err(error) = outcome.map(|moved| progress |= moved) else { continue };
+            let call = ledger.operations().find(|operation| operation.peer() == Some(peer));
+            match call.map(|operation| operation.signature()) {
+                // A rank that has left is no fault while only a receive from any rank could want it.
+                None if matches!(error, LinkError::Closed) => links.close(peer, error),
+                call => return Err((call, error.blame(ledger.context.rank(), peer))),
+            }
+        }
+        ledger.mismatch.take().map_or(Ok(progress || !ledger.finished.is_empty()), Err)
+    }
+
+    /// Sleeps for at most `nap`, or fails if a transfer has waited too long.
+    pub fn sleep(&mut self, doorbell: &Doorbell, mut nap: Duration) -> Result<(), Failure> {
+        let (now, rank, size) =
+            (Instant::now(), self.ledger.context.rank(), self.ledger.context.peers.size());
+        for operation in self.ledger.operations() {
+            let waited = operation.transfer.patience.timeout;
+            let Some(left) = waited.checked_sub(now - *operation.stalled.get_or_insert(now)) else {
+                let everyone = || (0..size).filter(|&other| other != rank || size == 1).collect();
+                let ranks = operation.peer().map_or_else(everyone, |peer| vec![peer]);
+                return Err((Some(operation.signature()), Cause::Late { ranks, waited }));
+            };
+            nap = nap.min(left);
+        }
+        oxcl_transport::sleep(self.links.open(|peer| self.ledger.listens_to(peer)), doorbell, nap);
+        Ok(())
+    }
+
+    /// Hands out the outcomes of the transfers that have finished.
+    pub fn deliver(&mut self) {
+        let Ledger { context, finished, outstanding, .. } = &mut self.ledger;
+        for operation in finished.drain(..) {
+            *outstanding -= 1;
+            context.transfers.begin(&operation.signature(), operation.enqueued, operation.enqueued);
+            context.transfers.end(Ticks::now());
+            operation.done.finish(Ok(Status { source: operation.peer().filter(|_| !operation.is_send()) }));
+        }
+    }
+
+    #[cold]
+    pub fn fail_all(&mut self, call: Option<Signature>, cause: Cause) {
+        let ledger = &mut self.ledger;
+        let failed: Vec<_> =
+            ledger.operations().map(|operation| (operation.signature(), operation.done.clone())).collect();
+        let error = ledger.context.health.fail(call.or(failed.first().map(|first| first.0)), cause);
+        ledger.pairs.clear();
+        ledger.posted.clear();
+        ledger.unmatched.clear();
+        ledger.outstanding -= failed.len();
+        failed.into_iter().for_each(|(_, done)| done.finish(Err(error.clone())));
+    }
+}

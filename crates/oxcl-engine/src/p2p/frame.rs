@@ -1,0 +1,37 @@
+//! The messages that carry sends.
+//!
+//! A small send is one [`Kind::Whole`]. A large one is an [`Kind::Offer`], which waits among the unmatched
+//! messages at no cost; the matching receive answers [`Kind::Accept`], and only then do its chunks follow.
+
+use oxcl_core::DataType;
+use oxcl_transport::Header;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) enum Kind {
+    Whole,
+    Offer,
+    Accept,
+    Chunk,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) struct Frame {
+    pub kind: Kind,
+    /// The send's number among those from its rank to its peer.
+    pub seq: u64,
+    pub count: u64,
+    pub dtype: DataType,
+    pub tag: u32,
+}
+
+impl Frame {
+    pub fn encode(&self) -> Header {
+        [self.seq, self.count, u64::from(self.tag) << 32 | (self.dtype as u64) << 8 | self.kind as u64]
+    }
+
+    pub fn decode([seq, count, fields]: Header) -> Option<Self> {
+        let kind = *[Kind::Whole, Kind::Offer, Kind::Accept, Kind::Chunk].get(fields as u8 as usize)?;
+        let dtype = *DataType::ALL.get(fields as u32 as usize >> 8)?;
+        Some(Self { kind, seq, count, dtype, tag: (fields >> 32) as u32 })
+    }
+}

@@ -1,0 +1,121 @@
+//! How a rank waits: it spins briefly, then gives way to other threads, then sleeps.
+//!
+//! Every wait ends at its timeout, when the communicator fails, or when the program interrupts it.
+
+use std::time::{Duration, Instant};
+
+use oxcl_core::{Cause, Error};
+
+use crate::{Completion, Context, Status};
+
+/// How often a sleeping call asks whether the program wants it interrupted.
+pub const INTERRUPT_INTERVAL: Duration = Duration::from_millis(50);
+
+/// Tries before the clock is first read. Most waits of a small call end within these.
+const FREE_TRIES: u32 = 64;
+const SPIN: Duration = Duration::from_micros(20);
+const GIVE_WAY: Duration = Duration::from_micros(1000);
+/// Where ranks outnumber cores, one yield may let them all run, so yields are counted and not timed.
+const CROWDED_YIELDS: u32 = 32;
+
+/// How long a call may wait without any progress, and what else ends the wait.
+#[derive(Debug, Clone, Copy)]
+pub struct Patience {
+    /// The longest wait.
+    pub timeout: Duration,
+    /// Asked now and then during a long wait. If it says yes, the communicator is aborted.
+    pub interrupt: Option<fn() -> bool>,
+    /// Whether the waiting thread is the library's own, which must leave the cores to the program.
+    pub background: bool,
+}
+
+impl Patience {
+    /// Fails if the program wants the wait to end.
+    pub fn check_interrupt(&self, rank: usize) -> Result<(), Cause> {
+        match self.interrupt.is_some_and(|interrupted| interrupted()) {
+            true => Err(Cause::Aborted { rank, reason: "interrupted".to_owned() }),
+            false => Ok(()),
+        }
+    }
+
+    /// Sleeps until another thread finishes a call, which it does by that call's own deadline.
+    pub fn until_finished(&self, context: &Context, done: &Completion) -> Result<Status, Error> {
+        loop {
+            if let Some(outcome) = done.wait(self.nap(Duration::MAX)) {
+                return outcome;
+            }
+            self.check_interrupt(context.rank()).unwrap_or_else(|cause| context.health.report(None, cause));
+        }
+    }
+
+    /// How long to sleep before looking up, if `left` remains.
+    pub fn nap(&self, left: Duration) -> Duration {
+        if self.interrupt.is_some() { left.min(INTERRUPT_INTERVAL) } else { left }
+    }
+}
+
+/// The state of one wait.
+pub struct Waiter<'a> {
+    context: &'a Context,
+    patience: Patience,
+    crowded: bool,
+    tries: u32,
+    since: Option<Instant>,
+}
+
+impl<'a> Waiter<'a> {
+    /// `crowded` says that spinning would only keep the awaited rank off the core.
+    #[inline]
+    pub fn new(context: &'a Context, patience: Patience, crowded: bool) -> Self {
+        Self { context, patience, crowded, tries: 0, since: None }
+    }
+
+    /// Starts afresh, after some progress.
+    #[inline]
+    pub fn reset(&mut self) {
+        (self.tries, self.since) = (0, None);
+    }
+
+    /// Goes straight to sleeping, for a wait that another thread of this process has to end.
+    pub fn stop_spinning(&mut self) {
+        self.tries = u32::MAX;
+    }
+
+    /// Lets a little time pass. Returns how long the caller should sleep, if it is time for that.
+    ///
+    /// `awaited` names the ranks to blame when the timeout has passed.
+    #[inline]
+    pub fn pause(&mut self, awaited: impl FnOnce() -> Vec<usize>) -> Result<Option<Duration>, Cause> {
+        self.tries = self.tries.saturating_add(1);
+        if self.tries < FREE_TRIES && !self.crowded {
+            std::hint::spin_loop();
+            return Ok(None);
+        }
+        let waited = self.since.get_or_insert_with(Instant::now).elapsed();
+        if self.stay_awake(waited) {
+            return Ok(None);
+        }
+        self.context.health.check()?;
+        self.patience.check_interrupt(self.context.rank())?;
+        match self.patience.timeout.checked_sub(waited) {
+            Some(left) => Ok(Some(self.patience.nap(left))),
+            None => Err(Cause::Late { ranks: awaited(), waited: self.patience.timeout }),
+        }
+    }
+
+    fn stay_awake(&self, waited: Duration) -> bool {
+        if self.tries == u32::MAX {
+            return false;
+        }
+        if !self.crowded && waited < SPIN {
+            return true;
+        }
+        // A thread that yields to a busy one loses a whole time slice, whereas one that is woken runs at once.
+        let give_way =
+            !self.patience.background && (waited < GIVE_WAY && !self.crowded || self.tries < CROWDED_YIELDS);
+        if give_way {
+            std::thread::yield_now();
+        }
+        give_way
+    }
+}

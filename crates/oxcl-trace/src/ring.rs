@@ -1,0 +1,190 @@
+//! The last calls of a communicator, in a ring that one thread at a time writes and any thread reads.
+//!
+//! Writing takes no lock and no allocation, and readers never hold the writer up.
+
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicU64, fence};
+use std::time::SystemTime;
+
+use oxcl_core::{Backend, Signature};
+
+use crate::Ticks;
+
+/// One call, as this rank made it.
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct CallRecord {
+    /// What was called, and how it was run.
+    pub call: Signature,
+    /// When the program made the call.
+    pub enqueued: SystemTime,
+    /// When its turn came.
+    pub started: SystemTime,
+    /// When it succeeded; for device buffers, when it was queued on its stream.
+    pub ended: Option<SystemTime>,
+}
+
+#[derive(Default)]
+#[repr(align(64))]
+struct Slot {
+    /// One more than the index of the call that the slot holds; zero while that changes.
+    version: AtomicU64,
+    words: [AtomicU64; 3],
+    hash: AtomicU64,
+    enqueued: AtomicU64,
+    started: AtomicU64,
+    /// Ticks, shifted left past a code for the backend that a call was rerouted to.
+    ended: AtomicU64,
+}
+
+const BACKEND_BITS: u32 = 3;
+
+/// The ring. Calls are indexed from 0 in the order begun.
+pub struct CallRing {
+    slots: Box<[Slot; Self::CAPACITY]>,
+    begun: AtomicU64,
+}
+
+impl Default for CallRing {
+    fn default() -> Self {
+        Self { slots: Box::new(std::array::from_fn(|_| Slot::default())), begun: AtomicU64::new(0) }
+    }
+}
+
+impl CallRing {
+    /// How many calls are remembered.
+    pub const CAPACITY: usize = 512;
+
+    #[inline]
+    fn slot(&self, index: u64) -> &Slot {
+        &self.slots[index as usize % Self::CAPACITY]
+    }
+
+    #[inline]
+    fn newest(&self) -> &Slot {
+        self.slot(self.begun.load(Relaxed).wrapping_sub(1))
+    }
+
+    /// Records the start of a call, and folds its signature into the running hash.
+    #[inline]
+    pub fn begin(&self, call: &Signature, enqueued: Ticks, started: Ticks) {
+        let words = call.to_words();
+        let mix = |hash: u64, word: &u64| (hash.rotate_left(29) ^ word).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+        let hash = words.iter().fold(self.newest().hash.load(Relaxed), mix);
+        let index = self.begun.load(Relaxed);
+        let slot = self.slot(index);
+        slot.version.store(0, Relaxed);
+        // Pairs with the fence in `read`: whoever sees a new field also sees that the version changed.
+        fence(Release);
+        slot.words.iter().zip(words).for_each(|(cell, word)| cell.store(word, Relaxed));
+        slot.hash.store(hash, Relaxed);
+        slot.enqueued.store(enqueued.0, Relaxed);
+        slot.started.store(started.0, Relaxed);
+        slot.ended.store(0, Relaxed);
+        slot.version.store(index + 1, Release);
+        self.begun.store(index + 1, Release);
+    }
+
+    /// Records that the newest call went to another library than its signature says. The hash stays.
+    pub fn reroute(&self, backend: Backend) {
+        self.newest().ended.store(backend as u64 + 1, Relaxed);
+    }
+
+    /// Records the success of the newest call.
+    #[inline]
+    pub fn end(&self, now: Ticks) {
+        let ended = &self.newest().ended;
+        ended.store(ended.load(Relaxed) | now.0 << BACKEND_BITS, Relaxed);
+    }
+
+    /// How many calls have begun.
+    pub fn begun(&self) -> u64 {
+        self.begun.load(Acquire)
+    }
+
+    fn read<T>(&self, index: u64, fields: impl FnOnce(&Slot) -> T) -> Option<(Signature, T)> {
+        let slot = self.slot(index);
+        let before = slot.version.load(Acquire);
+        let (words, fields) = (slot.words.each_ref().map(|word| word.load(Relaxed)), fields(slot));
+        fence(Acquire);
+        let intact = before.checked_sub(1) == Some(index) && slot.version.load(Relaxed) == before;
+        Signature::from_words(words).filter(|_| intact).map(|call| (call, fields))
+    }
+
+    /// Call `index` as it was begun, and the hash of all calls up to and including it, if it is still here.
+    pub fn hashed(&self, index: u64) -> Option<(Signature, u64)> {
+        self.read(index, |slot| slot.hash.load(Relaxed))
+    }
+
+    /// Whether call `index` has begun and has not succeeded.
+    pub fn is_running(&self, index: u64) -> bool {
+        self.read(index, |slot| slot.ended.load(Relaxed)).is_some_and(|(_, ended)| ended >> BACKEND_BITS == 0)
+    }
+
+    /// The calls that are still here, oldest first.
+    pub fn recent(&self) -> Vec<CallRecord> {
+        let (time, begun) = (Ticks::calendar(), self.begun());
+        let record = |index| {
+            let (mut call, [enqueued, started, ended]) = self.read(index, |slot| {
+                [&slot.enqueued, &slot.started, &slot.ended].map(|cell| cell.load(Relaxed))
+            })?;
+            if let Some(code) = (ended as usize % (1 << BACKEND_BITS)).checked_sub(1) {
+                (call.backend, call.algorithm) = (Backend::ALL[code], None);
+            }
+            let ended = Some(ended >> BACKEND_BITS).filter(|&ticks| ticks > 0).map(&time);
+            Some(CallRecord { call, enqueued: time(enqueued), started: time(started), ended })
+        };
+        (begun.saturating_sub(Self::CAPACITY as u64)..begun).filter_map(record).collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use oxcl_core::{CallKind, DataType};
+
+    use super::*;
+
+    fn begin(ring: &CallRing, seq: u64, count: u64) {
+        let mut call = Signature::new(CallKind::AllReduce, DataType::F32, count);
+        call.seq = seq;
+        ring.begin(&call, Ticks::now(), Ticks::now());
+    }
+
+    #[test]
+    fn one_different_call_shows_in_the_hash_long_after_it_is_forgotten() {
+        let rings = [(); 3].map(|()| CallRing::default());
+        for seq in 0..2000 {
+            for (index, ring) in rings.iter().enumerate() {
+                begin(ring, seq, if (index, seq) == (2, 5) { 9 } else { 8 });
+            }
+        }
+        assert_eq!(rings[0].hashed(5), None);
+        assert_eq!(rings[0].hashed(1999), rings[1].hashed(1999));
+        assert_ne!(rings[0].hashed(1999), rings[2].hashed(1999));
+    }
+
+    #[test]
+    fn records_show_what_ran_and_what_is_running() {
+        let ring = CallRing::default();
+        begin(&ring, 0, 1);
+        ring.reroute(Backend::Nccl);
+        ring.end(Ticks::now());
+        begin(&ring, 1, 2);
+        let [done, running] = &ring.recent()[..] else { panic!("two calls were made") };
+        assert_eq!((done.call.backend, running.call.backend), (Backend::Nccl, Backend::Native));
+        assert!(done.ended.unwrap() >= done.started && running.ended.is_none());
+        assert_eq!([0, 1, 2].map(|index| ring.is_running(index)), [false, true, false]);
+    }
+
+    #[test]
+    fn a_reader_never_sees_half_a_record() {
+        let ring = CallRing::default();
+        std::thread::scope(|scope| {
+            let writer = scope.spawn(|| (0..300_000).for_each(|seq| begin(&ring, seq, !seq)));
+            while !writer.is_finished() {
+                assert!(ring.recent().iter().all(|record| record.call.count == !record.call.seq));
+            }
+        });
+        assert_eq!(ring.recent().len(), CallRing::CAPACITY);
+    }
+}
