@@ -1,0 +1,86 @@
+//! `oxcl doctor`: what this build can use on this host, and why it cannot use the rest.
+
+use std::env::consts::{ARCH, OS};
+use std::fmt::Display;
+use std::io::{self, Write};
+use std::path::Path;
+
+use oxcl_core::settings::{self, Config, Hints};
+use oxcl_core::{Algorithm, reduce};
+use oxcl_cuda::Device;
+use oxcl_nccl_sys::Nccl;
+
+use crate::Result;
+
+/// A bad setting is an error, after the rest of the report.
+pub fn report(out: &mut impl Write) -> Result {
+    let config = Config::capture(&Hints::default());
+    let profile = if cfg!(debug_assertions) { "debug (too slow to measure with)" } else { "release" };
+    let cores = std::thread::available_parallelism().map_or(1, usize::from);
+
+    section(out, "version", [env!("CARGO_PKG_VERSION")])?;
+    section(out, "build", [format!("{profile}, for {ARCH} {OS}")])?;
+    section(out, "cpu", [format!("{cores} usable cores; reductions use {}", reduce::instruction_set())])?;
+    section(out, "interfaces", interfaces())?;
+    section(out, "cuda", cuda())?;
+    section(out, "backends", backends(config.as_ref().unwrap_or(&Config::default())))?;
+    section(
+        out,
+        "algorithms",
+        [Algorithm::ALL.iter().map(|each| each.name()).collect::<Vec<_>>().join(", ")],
+    )?;
+    section(out, "settings", changed_settings(&config?))?;
+    Ok(())
+}
+
+fn section(
+    out: &mut impl Write,
+    title: &str,
+    lines: impl IntoIterator<Item = impl Display>,
+) -> io::Result<()> {
+    let titles = std::iter::once(title).chain(std::iter::repeat(""));
+    titles.zip(lines).try_for_each(|(title, line)| writeln!(out, "{title:12}{line}"))
+}
+
+fn interfaces() -> Vec<String> {
+    match if_addrs::get_if_addrs() {
+        Ok(all) if all.is_empty() => vec!["none has an address".into()],
+        Ok(all) => all.iter().map(|interface| format!("{} {}", interface.name, interface.ip())).collect(),
+        Err(error) => vec![format!("cannot be listed: {error}")],
+    }
+}
+
+fn cuda() -> Vec<String> {
+    let describe = || -> oxcl_core::Result<_> {
+        let (major, minor) = oxcl_cuda::version()?;
+        let mut lines = vec![format!("driver for CUDA {major}.{minor}")];
+        for ordinal in 0..Device::count()? {
+            lines.push(format!("GPU {ordinal}: {}", Device::describe(ordinal)?));
+        }
+        Ok(lines)
+    };
+    describe().unwrap_or_else(|error| vec![error.to_string()])
+}
+
+fn backends(config: &Config) -> [String; 2] {
+    let nccl = match Nccl::load(config.get(&settings::NCCL_LIBRARY).as_deref().map(Path::new)) {
+        Ok(nccl) if Device::count().is_ok() => {
+            format!("available: {} at {}", nccl.version, nccl.path.display())
+        }
+        Ok(nccl) => format!("not available: NCCL {} is installed, but needs a GPU", nccl.version),
+        Err(reason) => format!("not available: {reason}"),
+    };
+    ["native: available".into(), format!("nccl: {nccl}")]
+}
+
+fn changed_settings(config: &Config) -> Vec<String> {
+    let changed = settings::all().filter(|spec| config.text(spec) != spec.default);
+    let lines: Vec<_> = changed
+        .map(|spec| {
+            // People paste this report into public places.
+            let value = if spec.hint == settings::SECRET.spec.hint { "(hidden)" } else { config.text(spec) };
+            format!("{}={value}", spec.variables.first().unwrap_or(&spec.hint))
+        })
+        .collect();
+    if lines.is_empty() { vec!["all at their defaults".into()] } else { lines }
+}
