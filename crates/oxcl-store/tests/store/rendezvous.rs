@@ -196,3 +196,30 @@ fn an_id_forms_a_group_and_then_its_server_goes() {
     // Binding, unlike connecting, cannot reach whoever has the port next.
     eventually(|| std::net::TcpListener::bind(&address).is_ok());
 }
+
+#[test]
+fn one_rank_too_many_is_noticed_though_the_rest_would_make_a_group() {
+    for (extra, words) in [(request(2, 3), "world size"), (request(1, 2), "duplicate rank 1")] {
+        let (_server, address) = serve(ServerOptions::default());
+        let (store, requests) = (connect(&address), [request(0, 2), request(1, 2), extra]);
+        in_threads(3, |index| {
+            eventually(|| index > 0 || store.add("oxcl/join/tickets", 0).unwrap() == 2);
+            assert_blames(&join(&store, &requests[index]), &[requests[2].rank], words);
+        });
+    }
+}
+
+#[test]
+fn jobs_on_one_derived_port_do_not_mix() {
+    let address = free_address();
+    let start = |job: &str, rank, secret: &str| {
+        let launch = Launch { job: Some(job.into()), ..Launch::new(rank, 2, &address)? };
+        let request = JoinRequest { card: Ok(job.into()), ..request(rank, 2) };
+        join(&*launch.open_store(Some(secret), LONG)?.store, &request)
+    };
+    in_threads(4, |index| {
+        let job = ["a", "b"][index / 2];
+        assert_eq!(start(job, index % 2, "secret").unwrap().cards, [job.as_bytes(); 2]);
+    });
+    in_threads(2, |rank| assert_blames(&start("c", rank, ["secret", "other"][rank]), &[1], "OXCL_SECRET"));
+}
