@@ -11,7 +11,7 @@ use crate::{Device, Failure, Result, count_up_to};
 
 /// The schedules of more ranks take too long to read.
 const MOST_RANKS: usize = 1 << 17;
-/// This keeps the traffic of `MOST_RANKS` ranks inside 64 bits.
+/// This keeps one rank's traffic inside 64 bits.
 const MOST_BYTES: u64 = 1 << 40;
 
 const COLUMNS: [Column; 6] = [
@@ -88,7 +88,10 @@ impl Args {
                 format!("{:.2}", prediction.time_us),
                 prediction.rounds.to_string(),
                 prediction.bytes_sent.to_string(),
-                prediction.bytes_leaving_host.to_string(),
+                match prediction.bytes_leaving_host {
+                    u64::MAX => "over 2^64".to_owned(),
+                    bytes => bytes.to_string(),
+                },
                 if prediction.keeps_order { "yes" } else { "no" }.to_owned(),
             ];
             writeln!(out, "{}", table::row(&COLUMNS, &cells))?;

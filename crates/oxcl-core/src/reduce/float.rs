@@ -64,7 +64,18 @@ pub(super) unsafe fn sum_halves<V: Bits, F: Format<V> + Format<V::Lane>, const M
         if V::LANES == 1 || !finish.narrow || inputs.iter().any(|input| input.wide) {
             return reduce::<V, F, Sum, MOST>(inputs, out, count, finish);
         }
-        pass::<Pair<V>, Packed<F>, Sum, MOST>(inputs, out, 0..whole, finish);
+        match *inputs {
+            // The commonest call is bound by arithmetic, so it gets a copy of the loop with no branches.
+            [a, b] if MOST == 2 && finish.divisor == 1 => {
+                pass::<Pair<V>, Packed<F>, Sum, 2>(
+                    &[a, b],
+                    out,
+                    0..whole,
+                    Finish { narrow: true, divisor: 1 },
+                );
+            }
+            _ => pass::<Pair<V>, Packed<F>, Sum, MOST>(inputs, out, 0..whole, finish),
+        }
         lane_by_lane::<V::Lane, F, Sum, MOST>(inputs, out, whole..count, finish);
     }
 }
