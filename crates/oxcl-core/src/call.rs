@@ -13,6 +13,12 @@ pub const MAX_RANKS: usize = (1 << 24) - 1;
 /// The most channels that one call can use.
 pub const MAX_CHANNELS: usize = 1024;
 
+/// Folds `word` into a running hash, alike on every rank. Changing any one word changes the result.
+#[inline]
+pub const fn mix(hash: u64, word: u64) -> u64 {
+    (hash.rotate_left(29) ^ word).wrapping_mul(0x9e37_79b9_7f4a_7c15)
+}
+
 named_enum! {
     /// What a call does.
     CallKind {

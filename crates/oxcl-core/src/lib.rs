@@ -12,7 +12,7 @@ pub mod reduce;
 pub mod settings;
 mod threads;
 
-pub use call::{Algorithm, Backend, CallKind, MAX_CHANNELS, MAX_RANKS, Protocol, Signature, Transport};
+pub use call::{Algorithm, Backend, CallKind, MAX_CHANNELS, MAX_RANKS, Protocol, Signature, Transport, mix};
 pub use dtype::{DataType, Element};
 pub use error::{Cause, Error, Fault, Ranks, Result, Side};
 pub use float8::{F8E4M3, F8E5M2};

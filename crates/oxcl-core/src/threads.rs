@@ -6,7 +6,10 @@ use std::thread::{Builder, JoinHandle};
 use crate::{Error, Result};
 
 /// Starts a named thread, or says which limit is in the way.
-pub fn spawn(name: &str, run: impl FnOnce() + Send + 'static) -> Result<JoinHandle<()>> {
+pub fn spawn<T: Send + 'static>(
+    name: &str,
+    run: impl FnOnce() -> T + Send + 'static,
+) -> Result<JoinHandle<T>> {
     Builder::new().name(name.to_owned()).spawn(run).map_err(|error| Error::system("start a thread", &error))
 }
 

@@ -38,13 +38,20 @@ impl Patience {
         }
     }
 
+    /// For a wait on another thread: aborts if the program wants that, and says how long to sleep now.
+    pub fn look_up(&self, context: &Context) -> Duration {
+        self.check_interrupt(context.rank()).unwrap_or_else(|cause| context.health.report(None, cause));
+        self.nap(Duration::MAX)
+    }
+
     /// Sleeps until another thread finishes a call, which it does by that call's own deadline.
     pub fn until_finished(&self, context: &Context, done: &Completion) -> Result<Status, Error> {
+        let mut nap = self.nap(Duration::MAX);
         loop {
-            if let Some(outcome) = done.wait(self.nap(Duration::MAX)) {
-                return outcome;
+            match done.wait(nap) {
+                Some(outcome) => return outcome,
+                None => nap = self.look_up(context),
             }
-            self.check_interrupt(context.rank()).unwrap_or_else(|cause| context.health.report(None, cause));
         }
     }
 

@@ -69,8 +69,7 @@ impl CallRing {
     #[inline]
     pub fn begin(&self, call: &Signature, enqueued: Ticks, started: Ticks) {
         let words = call.to_words();
-        let mix = |hash: u64, word: &u64| (hash.rotate_left(29) ^ word).wrapping_mul(0x9e37_79b9_7f4a_7c15);
-        let hash = words.iter().fold(self.newest().hash.load(Relaxed), mix);
+        let hash = words.into_iter().fold(self.newest().hash.load(Relaxed), oxcl_core::mix);
         let index = self.begun.load(Relaxed);
         let slot = self.slot(index);
         slot.version.store(0, Relaxed);

@@ -19,7 +19,7 @@ mod switchboard;
 pub use card::{Card, Listener};
 pub use link::{Header, Interest, Link, LinkError, MAX_PAYLOAD, Message};
 pub use links::{Links, sleep};
-pub use os::{Doorbell, Mapping, Socket};
+pub use os::{Doorbell, Mapping, Socket, random};
 pub use peers::{Lane, Peers, Port};
 pub use shm::LOW_LATENCY_PAYLOAD;
 pub use switchboard::Connection;

@@ -13,7 +13,7 @@ pub(crate) use socket::Address;
 pub use socket::Socket;
 
 /// Bytes that nobody can guess.
-pub(crate) fn random<const N: usize>() -> oxcl_core::Result<[u8; N]> {
+pub fn random<const N: usize>() -> oxcl_core::Result<[u8; N]> {
     let mut bytes = [0; N];
     getrandom::fill(&mut bytes)
         .map_err(|error| oxcl_core::Error::System { message: format!("cannot get random bytes: {error}") })?;

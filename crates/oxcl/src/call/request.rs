@@ -1,0 +1,210 @@
+//! Checks a call's arguments. A [`Request`] exists only for a call that this rank can make.
+
+use oxcl_core::MAX_CHANNELS;
+use oxcl_schedule::Layout;
+
+use super::{Parts, Spec};
+use crate::{CallKind, Error, Memory, RawBuffer, Result, Signature};
+
+/// A checked call.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Request<'a> {
+    pub spec: &'a Spec,
+    pub input: RawBuffer,
+    pub output: RawBuffer,
+    /// What all ranks must agree on, before the call is numbered and routed.
+    pub signature: Signature,
+    /// The size of the call's larger buffer, as every rank sees it; 0 where they see different sizes.
+    pub bytes: usize,
+    /// The parts of the input and of the output, where this rank has uneven ones.
+    parts: [Option<&'a Parts>; 2],
+}
+
+/// What one buffer of a call holds.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Holds {
+    /// The whole vector, which the schedule may cut as it likes.
+    Whole,
+    /// This rank's part.
+    OwnPart,
+    /// One part for each rank.
+    AllParts,
+}
+
+const NAMES: [&str; 2] = ["input", "output"];
+
+#[inline]
+fn holds(kind: CallKind) -> [Holds; 2] {
+    match kind {
+        CallKind::AllGather | CallKind::Gather => [Holds::OwnPart, Holds::AllParts],
+        CallKind::ReduceScatter | CallKind::Scatter => [Holds::AllParts, Holds::OwnPart],
+        CallKind::AllToAll => [Holds::AllParts; 2],
+        _ => [Holds::Whole; 2],
+    }
+}
+
+#[inline]
+fn byte_range(buffer: &RawBuffer, name: &str) -> Result<std::ops::Range<usize>> {
+    let start = buffer.data.addr();
+    let end = buffer.count.checked_mul(buffer.dtype.size()).and_then(|bytes| start.checked_add(bytes));
+    match end {
+        Some(end) if end == start || start != 0 && end - start <= isize::MAX as usize => Ok(start..end),
+        _ => {
+            Err(Error::invalid(format!("the {name}, {} elements at {start:#x}, is not memory", buffer.count)))
+        }
+    }
+}
+
+impl<'a> Request<'a> {
+    #[inline]
+    pub fn new(
+        spec: &'a Spec,
+        [mut input, mut output]: [RawBuffer; 2],
+        rank: usize,
+        ranks: usize,
+    ) -> Result<Self> {
+        let kind = spec.kind;
+        if let Some(other) = spec.rank.filter(|&other| other >= ranks) {
+            let role = if kind.has_root() { "root" } else { "peer" };
+            return Err(Error::invalid(format!("{role} {other} is out of range: there are {ranks} ranks")));
+        }
+        if let Some(channels) =
+            spec.options.channels.filter(|channels| !(1..=MAX_CHANNELS).contains(channels))
+        {
+            return Err(Error::invalid(format!("{channels} channels: expected 1 to {MAX_CHANNELS}")));
+        }
+        let off_root = kind.has_root() && spec.rank != Some(rank);
+        let absent = [
+            off_root && kind == CallKind::Scatter,
+            off_root && matches!(kind, CallKind::Gather | CallKind::Reduce),
+        ];
+        if absent[0] {
+            input = RawBuffer::absent(output.dtype, output.memory);
+        } else if absent[1] {
+            output = RawBuffer::absent(input.dtype, input.memory);
+        }
+        if input.dtype != output.dtype {
+            return Err(Error::invalid(format!(
+                "the input holds {}, but the output {}",
+                input.dtype, output.dtype
+            )));
+        }
+        if input.memory != output.memory {
+            return Err(Error::invalid(
+                "the input and output must both be in host memory, or on one CUDA stream",
+            ));
+        }
+        spec.op.check(input.dtype)?;
+        let mut signature = Signature::new(kind, input.dtype, 0);
+        signature.op = kind.reduces().then_some(spec.op.kind());
+        signature.root = spec.rank.unwrap_or(0) as u32;
+        signature.device = input.memory != Memory::Host;
+        signature.uneven = spec.parts.is_some();
+        let parts = [0, 1].map(|side| spec.parts.as_ref()?[side].as_ref().filter(|_| !absent[side]));
+        let mut request = Self { spec, input, output, signature, bytes: 0, parts };
+        let ranges = [byte_range(&input, NAMES[0])?, byte_range(&output, NAMES[1])?];
+        let elements = match signature.uneven {
+            false => request.check_even(absent, ranks)?,
+            true => request.check_uneven(absent, rank, ranks)?,
+        };
+        request.bytes = elements.saturating_mul(input.dtype.size());
+        if ranges[0].start.max(ranges[1].start) < ranges[0].end.min(ranges[1].end)
+            && !request.is_in_place(rank)
+        {
+            return Err(Error::invalid(format!(
+                "the input and output of {kind} overlap, but are not in place"
+            )));
+        }
+        Ok(request)
+    }
+
+    /// Sets the signature's count, and returns the elements of the larger buffer.
+    #[inline]
+    fn check_even(&mut self, absent: [bool; 2], ranks: usize) -> Result<usize> {
+        let (kind, counts) = (self.spec.kind, [self.input.count, self.output.count]);
+        let parts = holds(kind).map(|holds| if holds == Holds::AllParts { ranks } else { 1 });
+        let each = match kind {
+            CallKind::AllToAll if counts[0] % ranks != 0 => {
+                return Err(Error::invalid(format!(
+                    "{} elements do not divide among {ranks} ranks",
+                    counts[0]
+                )));
+            }
+            CallKind::AllToAll => counts[0] / ranks,
+            CallKind::ReduceScatter | CallKind::Scatter => counts[1],
+            _ => counts[0],
+        };
+        for side in 0..2 {
+            let needed = each.saturating_mul(parts[side]);
+            if !absent[side] && counts[side] != needed {
+                let (name, other) = (NAMES[side], NAMES[1 - side]);
+                return Err(Error::invalid(format!(
+                    "the {name} has {} elements, but {kind} over {ranks} ranks needs {needed} with an {other} of {}",
+                    counts[side],
+                    counts[1 - side]
+                )));
+            }
+        }
+        self.signature.count = each as u64;
+        Ok(each.saturating_mul(parts[0].max(parts[1])))
+    }
+
+    /// As `check_even`, for a call with parts.
+    fn check_uneven(&mut self, absent: [bool; 2], rank: usize, ranks: usize) -> Result<usize> {
+        let mut own = [self.input.count, self.output.count];
+        if absent.contains(&true) {
+            return Ok(0);
+        }
+        for (side, parts) in self.parts.into_iter().enumerate() {
+            let Some(parts) = parts else { continue };
+            parts.check(NAMES[side], ranks, own[side])?;
+            if side == 1 {
+                parts.check_apart()?;
+            }
+            own[side] = parts.0[rank].len;
+        }
+        if own[0] != own[1] {
+            let [input, output] = own;
+            return Err(Error::invalid(format!(
+                "this rank's part has {input} elements as input, but {output} as output"
+            )));
+        }
+        match self.parts {
+            [Some(parts), None] | [None, Some(parts)] if !self.signature.is_pairwise() => {
+                self.signature.count = parts.hash();
+                Ok(parts.0.iter().fold(0, |sum, span| span.len.saturating_add(sum)))
+            }
+            _ => Ok(0),
+        }
+    }
+
+    /// Whether the blocks that both buffers hold are the same memory.
+    #[inline]
+    fn is_in_place(&self, rank: usize) -> bool {
+        let (input, output) = (self.input.data, self.output.data);
+        if holds(self.spec.kind)[0] == Holds::Whole {
+            return input == output;
+        }
+        let layouts = self.layouts(0);
+        let own = |data: *mut u8, side: usize| {
+            data.addr() + layouts[side].span(rank as u32).offset * self.input.dtype.size()
+        };
+        own(input, 0) == own(output, 1) && (self.spec.kind != CallKind::AllToAll || layouts[0] == layouts[1])
+    }
+
+    /// How the input and output are cut, for a schedule of `blocks` blocks.
+    #[inline]
+    pub fn layouts(&self, blocks: u32) -> [Layout<'a>; 2] {
+        let (holds, each) = (holds(self.spec.kind), self.signature.count as usize);
+        if holds[0] == Holds::Whole {
+            return [Layout::split(each, blocks); 2];
+        }
+        let counts = [self.input.count, self.output.count];
+        [0, 1].map(|side| match (holds[side], self.parts[side], self.parts[1 - side]) {
+            (_, Some(parts), _) => Layout::Listed(&parts.0),
+            (_, None, Some(parts)) => Layout::OwnOfListed(&parts.0),
+            (Holds::AllParts, ..) if !self.signature.uneven => Layout::Cut { count: usize::MAX, each },
+            _ => Layout::Own(counts[side]),
+        })
+    }
+}
