@@ -164,7 +164,7 @@ impl Builder {
     fn launch(&self) -> Result<Launch> {
         let mut launch = match (self.rank, &self.place) {
             (None, _) | (Some((_, 2..)), Place::Environment) => Launch::from_env()?,
-            (Some(_), _) => Launch::new(0, 1, "localhost:1")?,
+            (Some(_), _) => Launch::default(),
         };
         (launch.rank, launch.world_size) = self.rank.unwrap_or((launch.rank, launch.world_size));
         let (rank, world_size) = (launch.rank, launch.world_size);

@@ -30,9 +30,11 @@ struct Runners {
     routes: RecentRoutes,
 }
 
+type Body = Box<dyn FnOnce(&mut Turn<'_>) -> Result<()> + Send>;
+
 /// An asynchronous collective that waits for its turn.
 pub(crate) struct Job {
-    run: Box<dyn FnOnce(&mut Turn<'_>) -> Result<()> + Send>,
+    run: Body,
     options: Options,
     enqueued: Ticks,
     done: Arc<Completion>,
@@ -260,7 +262,7 @@ impl Dispatcher {
         at_once: bool,
         options: Options,
         done: Arc<Completion>,
-        run: Box<dyn FnOnce(&mut Turn<'_>) -> Result<()> + Send>,
+        run: Body,
     ) -> Result<Option<u64>> {
         let job = Job { run, options, enqueued: Ticks::now(), done };
         if at_once {

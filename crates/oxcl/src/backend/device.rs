@@ -27,7 +27,8 @@ pub(super) fn nccl_availability(_: &Config) -> Result<String> {
 pub(crate) struct Devices;
 
 impl Devices {
-    pub fn new(_: Arc<Context>, _: Origin) -> Self {
+    pub fn new(_: Arc<Context>, origin: Origin) -> Self {
+        drop(origin.store);
         Self
     }
 
