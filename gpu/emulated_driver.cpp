@@ -127,6 +127,7 @@ int cuDevicePrimaryCtxRetain(long* context, int device) { return *context = devi
 int cuCtxPushCurrent_v2(long context) { return contexts[depth++] = context, 0; }
 int cuCtxPopCurrent_v2(long* context) { return depth ? *context = contexts[--depth], 0 : INVALID_CONTEXT; }
 int cuCtxGetCurrent(long* context) { return *context = depth ? contexts[depth - 1] : 0, 0; }
+int cuCtxGetDevice(int* device) { return depth ? *device = contexts[depth - 1] - 1, 0 : INVALID_CONTEXT; }
 int cuModuleLoadData(void** module, const void*) { return *module = nullptr, wait_for(gpu().queued); }
 int cuFuncGetAttribute(int* value, int, void*) { return *value = 1024, 0; }
 

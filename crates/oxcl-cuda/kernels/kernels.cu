@@ -28,7 +28,7 @@ struct Note {
 };
 
 struct Status {
-  u64 failed, call, trouble, peer, signature[3];
+  u64 failed, hold, call, trouble, peer, expected_count, signature[3];
 };
 
 struct Launch {
@@ -111,8 +111,10 @@ __device__ inline void report(const Launch& launch, const u32* troubles) {
 #pragma unroll
   for (int i = 0; i < 3; i++) status->signature[i] = ((const volatile u64*)operand.at)[operand.envelope + i];
   status->peer = operand.peer;
+  status->expected_count = operand.count;
   status->trouble = troubles[worst];
   __threadfence_system();
+  status->hold = ~0ull;
   status->call = launch.call;
   __threadfence_system();
   status->failed = 1;

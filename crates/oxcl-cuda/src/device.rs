@@ -115,6 +115,14 @@ impl Device {
         }
     }
 
+    /// The GPU of the calling thread's current context, if it has one.
+    pub fn in_use() -> Result<Option<&'static Self>> {
+        let (driver, mut ordinal) = (Driver::get()?, 0);
+        // SAFETY: `ordinal` is a valid place for the answer.
+        let status = unsafe { (driver.cuCtxGetDevice)(&mut ordinal) };
+        (status == 0).then(|| Self::open(ordinal as usize)).transpose()
+    }
+
     /// Its number in this process.
     pub fn ordinal(&self) -> usize {
         self.ordinal
@@ -123,6 +131,11 @@ impl Device {
     /// Its name in every process.
     pub fn uuid(&self) -> [u8; 16] {
         self.uuid
+    }
+
+    /// The major number of its compute capability.
+    pub fn generation(&self) -> u32 {
+        attribute(self.driver, self.id, CAPABILITY_MAJOR).unwrap_or(0)
     }
 
     /// Whether its memory can be handed to other processes, as a [`Shareable`](crate::Shareable).
@@ -172,7 +185,7 @@ impl Device {
         if let Some(kernels) = self.kernels.get() {
             return Ok(kernels);
         }
-        if attribute(self.driver, self.id, CAPABILITY_MAJOR)? < 7 {
+        if self.generation() < 7 {
             let device = Self::describe(self.ordinal)?;
             return Err(unavailable(format!(
                 "oxcl's kernels need compute capability 7.0, and this is {device}"

@@ -78,6 +78,7 @@ functions! {
     cuDeviceGetAttribute(*mut c_int, c_int, c_int);
     cuDeviceCanAccessPeer(*mut c_int, c_int, c_int);
     cuDevicePrimaryCtxRetain(*mut Handle, c_int);
+    cuCtxGetDevice(*mut c_int);
     cuCtxPushCurrent_v2(Handle);
     cuCtxPopCurrent_v2(*mut Handle);
     cuModuleLoadData(*mut Handle, *const c_void);
@@ -142,11 +143,15 @@ impl Driver {
 
     /// The table, with CUDA initialised.
     pub fn get() -> Result<&'static Self> {
+        static READY: OnceLock<&Driver> = OnceLock::new();
+        if let Some(driver) = READY.get() {
+            return Ok(driver);
+        }
         let driver = Self::loaded()?;
         version()?;
-        // SAFETY: no pointers. It is cheap when repeated, and fails in the child of a fork.
+        // SAFETY: it takes no pointers, and may be repeated.
         unsafe { cuda!(driver, cuInit(0)) }.map_err(|error| unavailable(error.to_string()))?;
-        Ok(driver)
+        Ok(READY.get_or_init(|| driver))
     }
 
     #[inline]

@@ -69,12 +69,16 @@ impl Kernels {
 pub struct Status {
     /// Not 0 once the rank has failed. Either side sets it, and neither clears it.
     pub failed: AtomicU64,
+    /// A kernel that finds trouble makes this negative, which stops a stream that waits for it to be 0.
+    pub hold: AtomicU64,
     /// If a kernel found the trouble, its [`Call::number`]; else 0. The fields below are written before it.
     pub call: AtomicU64,
     /// A [`Trouble`].
     pub trouble: AtomicU64,
     /// The peer whose envelope showed it.
     pub peer: AtomicU64,
+    /// The [`Envelope::count`] that was expected.
+    pub expected_count: AtomicU64,
     /// The signature in that envelope.
     pub signature: [AtomicU64; 3],
 }
@@ -227,7 +231,8 @@ fn repeated(element: &[u8]) -> [u8; 16] {
     std::array::from_fn(|at| element[at % element.len()])
 }
 
-fn not_a_number(dtype: DataType) -> [u8; 16] {
+/// Sixteen bytes of the one NaN that reductions of this float type give.
+pub fn not_a_number(dtype: DataType) -> [u8; 16] {
     let bits: u64 = match dtype {
         DataType::F8E4M3 => 0x7F,
         DataType::F8E5M2 => 0x7E,

@@ -16,7 +16,9 @@ mod stream;
 
 pub use device::{Current, Device};
 pub use driver::version;
-pub use launch::{Call, Compute, Envelope, Input, Launcher, Status, Target, Trouble, Width, spill_slots};
+pub use launch::{
+    Call, Compute, Envelope, Input, Launcher, Status, Target, Trouble, Width, not_a_number, spill_slots,
+};
 pub use memory::{Allocation, Pinned};
 pub use shareable::Shareable;
 pub use stream::{OwnedStream, Stream, WordOps};

@@ -98,6 +98,18 @@ impl Stream {
         unsafe { cuda!(self.device.driver, cuMemcpyAsync(into, from, bytes, self.raw)) }
     }
 
+    /// Waits for the stream, and makes a copy to or from host memory that need not be pinned.
+    ///
+    /// # Safety
+    /// Both ranges must be valid, apart, and otherwise unused until this returns.
+    pub unsafe fn copy_now(&self, into: u64, from: u64, bytes: usize) -> Result<()> {
+        // Such a copy would otherwise wait for the stream inside the driver, where it holds up other threads.
+        self.synchronize()?;
+        // SAFETY: the caller's promise, and this waits for the copy.
+        unsafe { self.copy(into, from, bytes) }?;
+        self.synchronize()
+    }
+
     /// Queues the zeroing of device memory.
     ///
     /// # Safety
@@ -155,7 +167,7 @@ impl WordOps {
         self.0.push(WordOp { operation: WRITE_64, address, value, flags_and_padding: [0; 3] });
     }
 
-    /// Adds a wait until the word is at least `value`. Both must stay below 2^63.
+    /// Adds a wait until the word, read as signed, is at least `value`.
     pub fn wait(&mut self, address: u64, value: u64) {
         self.0.push(WordOp { operation: WAIT_64, address, value, flags_and_padding: [0; 3] });
     }

@@ -9,15 +9,12 @@ use libloading::Library;
 
 use crate::{Comm, Config, CudaStream, DataType, RedOp, Status, UniqueId, Version, find};
 
-/// The first release whose set-up can be polled and aborted.
+/// The first release that takes a [`Config`].
 const OLDEST: Version = Version(21400);
 
 macro_rules! functions {
-    (
-        $($name:ident($($argument:ty),*) -> $result:ty;)+
-        @newer { $($newer:ident($($newer_argument:ty),*);)+ }
-    ) => {
-        /// A loaded NCCL. It is never unloaded. Functions that old releases lack are optional.
+    ($($name:ident($($argument:ty),*) -> $result:ty;)+) => {
+        /// A loaded NCCL. It is never unloaded.
         #[allow(non_snake_case, missing_docs)]
         #[derive(Debug)]
         pub struct Nccl {
@@ -26,7 +23,6 @@ macro_rules! functions {
             /// Its release.
             pub version: Version,
             $(pub $name: unsafe extern "C" fn($($argument),*) -> $result,)+
-            $(pub $newer: Option<unsafe extern "C" fn($($newer_argument),*) -> Status>,)+
         }
 
         impl Nccl {
@@ -39,7 +35,6 @@ macro_rules! functions {
                         path: path.to_owned(),
                         version,
                         $($name: *library.get(stringify!($name)).map_err(explain)?,)+
-                        $($newer: library.get(stringify!($newer)).ok().map(|symbol| *symbol),)+
                     })
                 }
             }
@@ -54,6 +49,7 @@ functions! {
     ncclCommInitRankConfig(*mut Comm, c_int, UniqueId, c_int, *mut Config) -> Status;
     ncclCommGetAsyncError(Comm, *mut Status) -> Status;
     ncclCommAbort(Comm) -> Status;
+    ncclCommDestroy(Comm) -> Status;
     ncclGroupStart() -> Status;
     ncclGroupEnd() -> Status;
     ncclRedOpCreatePreMulSum(*mut RedOp, *mut c_void, DataType, c_int, Comm) -> Status;
@@ -65,11 +61,6 @@ functions! {
     ncclAllGather(*const c_void, *mut c_void, usize, DataType, Comm, CudaStream) -> Status;
     ncclSend(*const c_void, usize, DataType, c_int, Comm, CudaStream) -> Status;
     ncclRecv(*mut c_void, usize, DataType, c_int, Comm, CudaStream) -> Status;
-    @newer {
-        ncclAlltoAll(*const c_void, *mut c_void, usize, DataType, Comm, CudaStream);
-        ncclGather(*const c_void, *mut c_void, usize, DataType, c_int, Comm, CudaStream);
-        ncclScatter(*const c_void, *mut c_void, usize, DataType, c_int, Comm, CudaStream);
-    }
 }
 
 /// The loader's own words, which name the file.

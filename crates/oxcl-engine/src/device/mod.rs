@@ -1,1 +1,127 @@
-//! Runs schedules on device memory.
+//! Runs schedules on device memory, in stream order.
+//!
+//! A call takes one of two paths, and both give the host's bits:
+//! - [`kernels`]: on one host, ranks read each other's outboxes with our kernels.
+//! - [`staged`]: the stream copies the data to pinned memory, where a thread runs the host executor on it. This
+//!   crosses hosts. It also serves small calls of processes that share a GPU, because any kernel there costs
+//!   a switch between their contexts, and a copy does not.
+//!
+//! Either way no kernel waits. Streams wait for words in host memory, which a CPU thread can always set.
+
+#![allow(unsafe_code)]
+
+mod kernels;
+mod lockstep;
+mod monitor;
+mod outbox;
+mod site;
+mod staged;
+mod ticket;
+mod timeline;
+mod words;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use oxcl_core::settings::{self, DevicePath};
+use oxcl_core::{Cause, Error};
+use oxcl_cuda::Stream;
+
+use self::kernels::KernelPath;
+use self::lockstep::Lockstep;
+pub use self::monitor::Watched;
+pub use self::site::{Gathering, Sites};
+use self::staged::StagedPath;
+pub use self::ticket::Ticket;
+pub use self::timeline::{Queue, Timeline};
+use crate::wait::Patience;
+use crate::{Context, Work};
+
+/// Up to this size, the host reduces a buffer in less time than the GPU takes to switch between processes.
+const SMALL_CALL: usize = 2 << 20;
+
+/// Blames this rank for an error of the driver or the system.
+fn own_fault(context: &Context) -> impl Fn(Error) -> Cause + Copy + use<> {
+    let rank = context.rank();
+    move |error| Cause::broken(rank, error)
+}
+
+/// The same ranks as a group of their own, whose links no host call shares. It fails when `context` does.
+fn twin(context: &Arc<Context>, purpose: &str) -> Arc<Context> {
+    let everyone: Vec<_> = (0..context.peers.size()).collect();
+    let peers = context.peers.subgroup(&everyone, purpose).expect("this rank is one of all ranks");
+    let twin = Context::new(peers, context.config.clone());
+    let (from, to) = (Arc::downgrade(context), Arc::downgrade(&twin));
+    context.health.on_failure(move || {
+        if let (Some(from), Some(to)) = (from.upgrade(), to.upgrade()) {
+            _ = from.health.check().map_err(|cause| to.health.report(None, cause));
+        }
+    });
+    twin
+}
+
+/// Sleeps for a small part of the time already waited: nothing can wake a thread when the GPU writes a word.
+fn doze(waited: Duration) {
+    std::thread::sleep((waited / 16).clamp(Duration::from_micros(10), Duration::from_millis(1)));
+}
+
+/// Runs one communicator's collectives on device memory.
+pub struct DeviceExecutor {
+    kernels: Option<KernelPath>,
+    staged: Option<StagedPath>,
+    lockstep: Lockstep,
+}
+
+impl DeviceExecutor {
+    /// Sets up the paths that the ranks' places call for. Every rank must call it, and it waits for them.
+    pub fn new(sites: &Sites, timeline: &Timeline, patience: Patience) -> Result<Self, Cause> {
+        let context = timeline.context();
+        let peers = &context.peers;
+        let one_host = peers.size() == 1 || context.topology.hosts().len() == 1 && peers.uses_shared_memory();
+        let (kernels, staged) = match context.config.get(&settings::DEVICE_PATH) {
+            _ if !one_host => (false, true),
+            Some(DevicePath::Host) => (false, true),
+            Some(_) => (true, false),
+            None => (true, sites.processes_share_a_gpu()),
+        };
+        Ok(Self {
+            lockstep: Lockstep::new(context.clone(), sites),
+            kernels: kernels.then(|| KernelPath::new(sites, timeline, patience)).transpose()?,
+            staged: staged.then(|| StagedPath::new(timeline)).transpose().map_err(own_fault(context))?,
+        })
+    }
+
+    /// Queues `work` on `stream`. If other threads of this process are ranks on the same GPU, it waits for
+    /// them to queue the call too.
+    ///
+    /// # Safety
+    /// The buffers of `work` are memory of the timeline's device, valid for their layouts until the stream has
+    /// run the call. [`Timeline::admit`] has accepted the stream.
+    pub unsafe fn run(
+        &mut self,
+        timeline: &mut Timeline,
+        stream: Stream,
+        work: &Work<'_>,
+    ) -> Result<Ticket, Cause> {
+        let longest = work.input_layout.longest().max(work.output_layout.longest());
+        let bytes = longest * work.plan.schedule.blocks as usize * work.signature.dtype.size();
+        // The ranks of a pairwise call have different sizes, and must still take the same path.
+        let small = bytes <= SMALL_CALL && !work.signature.is_pairwise();
+        let own_fault = own_fault(timeline.context());
+        timeline.submit(stream, work.signature, work.patience.timeout, |queue| {
+            // SAFETY: the caller's promise.
+            unsafe {
+                match (&mut self.kernels, &mut self.staged) {
+                    (Some(kernels), staged) if !small || staged.is_none() => {
+                        kernels.run(queue, work, &self.lockstep)
+                    }
+                    (_, Some(staged)) => staged.run(queue, work, &self.lockstep),
+                    (_, None) => unreachable!("`new` sets up at least one path"),
+                }
+            }
+            .map_err(own_fault)?;
+            self.lockstep.finish(work);
+            Ok(())
+        })
+    }
+}

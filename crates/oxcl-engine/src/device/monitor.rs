@@ -1,0 +1,134 @@
+//! The thread that keeps device calls to their deadlines, and ends their waits after a failure.
+//!
+//! It never calls the driver while a call is pending: a thread that queues work behind a stuck stream can
+//! block in the driver and hold its locks.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::time::{Duration, Instant};
+
+use oxcl_core::{Cause, Signature, lock};
+use oxcl_cuda::Trouble;
+
+use super::timeline::{Entry, Shared};
+use crate::Work;
+
+const TICK: Duration = Duration::from_millis(2);
+/// Idle ticks before it sleeps for good. Until then, a call need not wake it.
+const IDLE_TICKS: u32 = 25;
+/// How long to wait for the watchdog to say why a peer has failed, when a kernel has only seen that it has.
+const NEWS: Duration = Duration::from_secs(1);
+
+/// Something that makes streams wait for other ranks. No method may block, or call the CUDA driver.
+pub trait Watched: Send + Sync {
+    /// Fails if it has gone wrong in the background.
+    fn check(&self) -> Result<(), Cause> {
+        Ok(())
+    }
+
+    /// The other ranks that the oldest unfinished call waits for here, if any. `None` if this keeps the
+    /// call's deadline itself just now.
+    fn awaited(&self, call: &Signature) -> Option<Vec<usize>>;
+
+    /// Ends every wait. It is called over and over from a failure until the device is done.
+    fn release(&self) {}
+}
+
+/// Reports what a kernel has found.
+fn diagnose(shared: &Shared) {
+    let (status, health, rank) = (shared.board.status(), &shared.context.health, shared.context.rank());
+    let number = status.call.load(SeqCst);
+    if number == 0 || health.has_failed() {
+        return;
+    }
+    let mut state = lock(&shared.state);
+    let since = *state.stopped.get_or_insert_with(Instant::now);
+    let call = state.entries.iter().find(|entry| entry.number == number).map(|entry| entry.call);
+    drop(state);
+    let (peer, trouble) = (status.peer.load(SeqCst) as usize, status.trouble.load(SeqCst));
+    let theirs = status.signature.each_ref().map(|word| word.load(SeqCst));
+    let cause = if trouble == Trouble::Poisoned as u64 {
+        if since.elapsed() < NEWS {
+            return;
+        }
+        Cause::broken(peer, "it has failed, and its data cannot be trusted")
+    } else {
+        let mut ours = call.map_or(theirs, |call| call.to_words());
+        ours[1] = status.expected_count.load(SeqCst);
+        Work::refusal(rank, ours, peer, theirs)
+    };
+    health.report(call, cause);
+}
+
+/// When the device last got further, and how far that was.
+struct Progress {
+    marks: [u64; 3],
+    since: Instant,
+}
+
+fn enforce_deadline(
+    shared: &Shared,
+    oldest: Entry,
+    since: Instant,
+    watched: &[Arc<dyn Watched>],
+) -> Result<(), Cause> {
+    watched.iter().try_for_each(|watched| watched.check())?;
+    if since.max(oldest.queued).elapsed() < oldest.timeout {
+        return Ok(());
+    }
+    let awaited: Option<Vec<_>> = watched.iter().map(|watched| watched.awaited(&oldest.call)).collect();
+    let Some(mut ranks) = awaited.map(|lists| lists.concat()) else { return Ok(()) };
+    // If nothing waits for a peer, then earlier work holds up this rank's own stream.
+    ranks.extend(ranks.is_empty().then(|| shared.context.rank()));
+    ranks.sort_unstable();
+    ranks.dedup();
+    Err(Cause::Late { ranks, waited: oldest.timeout })
+}
+
+pub(super) fn run(shared: Arc<Shared>) {
+    let (board, health) = (&shared.board, &shared.context.health);
+    let mut progress = Progress { marks: [0; 3], since: Instant::now() };
+    let (mut watched, mut idle_ticks) = (Vec::new(), 0);
+    loop {
+        let marks = board.marks();
+        if marks != progress.marks {
+            (progress, idle_ticks) = (Progress { marks, since: Instant::now() }, 0);
+        }
+        diagnose(&shared);
+        let failed = board.status().failed.load(SeqCst) != 0;
+
+        let mut state = lock(&shared.state);
+        while state.entries.pop_front_if(|entry| entry.number <= marks[0]).is_some() {}
+        watched.clone_from(&state.watched);
+        let (oldest, closed) = (state.entries.front().copied(), state.closed);
+        let stopped = failed.then(|| *state.stopped.get_or_insert_with(Instant::now));
+        // Under the lock, so that whoever adds the next entry sees it.
+        let parks = oldest.is_none() && idle_ticks >= IDLE_TICKS;
+        shared.parked.store(parks, Relaxed);
+        drop(state);
+
+        if health.has_failed() {
+            board.status().hold.store(0, SeqCst);
+        }
+        if failed {
+            watched.iter().for_each(|watched| watched.release());
+        } else if let Some(oldest) = oldest
+            && let Err(cause) = enforce_deadline(&shared, oldest, progress.since, &watched)
+        {
+            health.report(Some(oldest.call), cause);
+        }
+        match oldest {
+            None if closed => break,
+            None if parks => std::thread::park(),
+            // A stream that never drains, as after a crash of its context, should cost little.
+            _ => std::thread::park_timeout(
+                stopped.map_or(TICK, |at| (at.elapsed() / 16).clamp(TICK, 50 * TICK)),
+            ),
+        }
+        idle_ticks = if oldest.is_none() { idle_ticks.saturating_add(1) } else { 0 };
+    }
+    let mut state = lock(&shared.state);
+    let resources = (std::mem::take(&mut state.watched), std::mem::take(&mut state.kept));
+    drop(state);
+    drop((watched, resources));
+}

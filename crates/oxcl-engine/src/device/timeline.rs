@@ -1,0 +1,271 @@
+//! The order, deadlines and outcomes of one communicator's device calls, whichever backend runs them.
+//!
+//! Calls are numbered from 1, and each ends with its stream writing that number to a word in host memory.
+//! So the host learns how far the device has come without calling the driver.
+
+use std::collections::VecDeque;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::mpsc::{self, Receiver};
+use std::sync::{Arc, Mutex, OnceLock};
+use std::thread::Thread;
+use std::time::{Duration, Instant};
+
+use oxcl_core::{Cause, Error, Result, Signature, lock};
+use oxcl_cuda::{Current, Device, OwnedStream, Status, Stream, WordOps};
+
+use super::monitor::{self, Watched};
+use super::ticket::{Finisher, Ticket};
+use super::words::Words;
+use crate::{Completion, Context};
+
+/// How long a drop waits for the driver to take our memory back. It may be held up by other streams.
+const TEARDOWN: Duration = Duration::from_secs(2);
+
+/// The timeline's words: first the kernels' [`Status`], then these.
+#[derive(Clone)]
+pub(super) struct Board(Words);
+
+impl Board {
+    /// The last call that the device has finished.
+    const DONE: usize = 16;
+    /// Streams raise it as a long call gets further.
+    const PROGRESS: usize = 24;
+    /// CPU threads raise this one.
+    const BEATS: usize = 32;
+    /// The first call that was unfinished when the host learnt of a failure, or 0.
+    const SPOILED: usize = 40;
+
+    pub fn status(&self) -> &Status {
+        // SAFETY: the page starts with room for it, and it holds only atomics.
+        unsafe { &*self.0.as_ptr().cast() }
+    }
+
+    pub fn status_address(&self) -> u64 {
+        self.0.address(0)
+    }
+
+    /// A stream that waits for this word to be 0 stays in a call whose kernel found trouble, until the
+    /// communicator has failed. So whoever sees the stream finish also sees the error.
+    pub fn hold_address(&self) -> u64 {
+        self.status_address() + std::mem::offset_of!(Status, hold) as u64
+    }
+
+    pub fn done(&self) -> u64 {
+        self.0.get(Self::DONE).load(SeqCst)
+    }
+
+    pub fn progress(&self) -> u64 {
+        self.0.get(Self::PROGRESS).load(SeqCst)
+    }
+
+    pub fn beat(&self) {
+        self.0.get(Self::BEATS).fetch_add(1, Relaxed);
+    }
+
+    /// The last call that is done, and what else changes whenever a call gets further.
+    pub fn marks(&self) -> [u64; 3] {
+        [self.done(), self.progress(), self.0.get(Self::BEATS).load(Relaxed)]
+    }
+
+    pub fn progress_address(&self) -> u64 {
+        self.0.address(Self::PROGRESS)
+    }
+
+    /// Spoils every unfinished call, and makes kernels refuse to run. Only then may waits be cut short.
+    pub fn stop(&self) {
+        _ = self.0.get(Self::SPOILED).compare_exchange(0, self.done() + 1, SeqCst, SeqCst);
+        self.status().failed.store(1, SeqCst);
+    }
+
+    /// Whether this call cannot be trusted. Once it is done, a no is final.
+    pub fn has_spoiled(&self, number: u64) -> bool {
+        [self.0.get(Self::SPOILED), &self.status().call]
+            .iter()
+            .any(|first| (1..=number).contains(&first.load(SeqCst)))
+    }
+}
+
+/// A call that the device may not have finished.
+#[derive(Clone, Copy)]
+pub(super) struct Entry {
+    pub number: u64,
+    pub call: Signature,
+    pub timeout: Duration,
+    pub queued: Instant,
+}
+
+#[derive(Default)]
+pub(super) struct State {
+    pub entries: VecDeque<Entry>,
+    pub watched: Vec<Arc<dyn Watched>>,
+    /// What the device may use until its last call is done.
+    pub kept: Vec<Box<dyn Send>>,
+    pub closed: bool,
+    /// When the host first saw that a kernel or the communicator had failed.
+    pub stopped: Option<Instant>,
+}
+
+pub(super) struct Shared {
+    pub context: Arc<Context>,
+    pub board: Board,
+    pub state: Mutex<State>,
+    /// Whether the monitor sleeps until it is woken.
+    pub parked: AtomicBool,
+    /// An idle stream, on which a crash of any kernel in the context shows.
+    pub probe: OwnedStream,
+}
+
+/// Where a backend puts one call.
+pub struct Queue<'a> {
+    /// The device's context, which is current.
+    pub current: &'a Current,
+    /// The caller's stream.
+    pub stream: Stream,
+    pub(super) number: u64,
+    pub(super) ops: &'a mut WordOps,
+}
+
+impl Queue<'_> {
+    /// Hands the stream the waits and writes gathered so far. Do this before putting other work on it.
+    pub fn flush(&mut self) -> Result<()> {
+        // SAFETY: only this module's paths add to `ops`, and only words that the timeline keeps pinned.
+        unsafe { self.ops.queue(self.current, self.stream) }
+    }
+}
+
+/// One communicator's device calls, on one device.
+pub struct Timeline {
+    shared: Arc<Shared>,
+    monitor: Thread,
+    /// Disconnects when the monitor has freed everything.
+    freed: Receiver<()>,
+    finisher: OnceLock<Finisher>,
+    ops: WordOps,
+    last: Option<(Ticket, u64)>,
+}
+
+impl Timeline {
+    /// A timeline with no call yet. It takes no communication.
+    pub fn new(context: Arc<Context>, device: &'static Device) -> Result<Self> {
+        let (words, pin) = Words::first(device)?;
+        let (board, state) = (Board(words), State { kept: vec![Box::new(pin)], ..State::default() });
+        let shared = Arc::new(Shared {
+            context: context.clone(),
+            board: board.clone(),
+            state: Mutex::new(state),
+            parked: AtomicBool::new(false),
+            probe: OwnedStream::new(device)?,
+        });
+        let ((alive, freed), watched) = (mpsc::channel(), shared.clone());
+        let monitor = oxcl_core::spawn("oxcl-gpu-watch", move || {
+            monitor::run(watched);
+            drop(alive);
+        })?;
+        let (monitor, woken) = (monitor.thread().clone(), monitor.thread().clone());
+        context.health.on_failure(move || {
+            board.stop();
+            woken.unpark();
+        });
+        Ok(Self { shared, monitor, freed, finisher: OnceLock::new(), ops: WordOps::default(), last: None })
+    }
+
+    /// The communicator that it belongs to.
+    pub fn context(&self) -> &Arc<Context> {
+        &self.shared.context
+    }
+
+    /// The device that its calls run on.
+    pub fn device(&self) -> &'static Device {
+        self.shared.probe.device()
+    }
+
+    pub(super) fn board(&self) -> &Board {
+        &self.shared.board
+    }
+
+    /// Has the monitor look after something that makes streams wait.
+    pub fn watch(&self, watched: Arc<dyn Watched>) {
+        lock(&self.shared.state).watched.push(watched);
+    }
+
+    /// Holds `resource` until the timeline is dropped and the device is done, then drops it on a thread that
+    /// may block.
+    pub fn keep(&self, resource: impl Send + 'static) {
+        lock(&self.shared.state).kept.push(Box::new(resource));
+    }
+
+    /// Refuses a stream that no call can be queued on. It changes nothing.
+    pub fn admit(stream: Stream) -> Result<()> {
+        let current = stream.device().enter()?;
+        if stream.is_capturing(&current)? {
+            return Err(Error::invalid(
+                "the stream is capturing a CUDA graph, and oxcl's calls cannot be captured",
+            ));
+        }
+        stream.id(&current).map(drop)
+    }
+
+    /// Has `body` queue one call, after all earlier ones on whichever stream, and starts its deadline.
+    pub fn submit(
+        &mut self,
+        stream: Stream,
+        call: Signature,
+        timeout: Duration,
+        body: impl FnOnce(&mut Queue<'_>) -> Result<(), Cause>,
+    ) -> Result<Ticket, Cause> {
+        let (shared, own_fault) = (&self.shared, super::own_fault(&self.shared.context));
+        let current = stream.device().enter().map_err(own_fault)?;
+        let stream_id = stream.id(&current).map_err(own_fault)?;
+        let done = shared.board.0.address(Board::DONE);
+        let (previous, previous_stream) = self.last.as_ref().map_or((0, 0), |(last, id)| (last.number, *id));
+        if previous_stream != stream_id && shared.board.done() < previous {
+            self.ops.wait(done, previous);
+        }
+        let number = previous + 1;
+        lock(&shared.state).entries.push_back(Entry { number, call, timeout, queued: Instant::now() });
+        if shared.parked.swap(false, Relaxed) {
+            self.monitor.unpark();
+        }
+        let ticket = Ticket { shared: shared.clone(), number, call };
+        self.last = Some((ticket.clone(), stream_id));
+
+        let mut queue = Queue { current: &current, stream, number, ops: &mut self.ops };
+        // A call that is only half queued must be spoiled before its stream can mark it done.
+        let fail = |cause: &Cause| {
+            shared.context.health.report(Some(call), cause.clone());
+            shared.board.stop();
+        };
+        let outcome = body(&mut queue).inspect_err(fail);
+        queue.ops.write(done, number);
+        outcome.and(queue.flush().map_err(own_fault).inspect_err(fail)).map(|()| ticket)
+    }
+
+    /// The latest call, which ends after all others.
+    pub fn last(&self) -> Option<Ticket> {
+        self.last.as_ref().map(|(ticket, _)| ticket.clone())
+    }
+
+    /// Finishes `done` with the call's outcome, from a thread of the library.
+    pub fn notify(&self, ticket: Ticket, done: Arc<Completion>) -> Result<()> {
+        let finisher = match self.finisher.get() {
+            Some(finisher) => finisher,
+            None => Finisher::start().map(|finisher| self.finisher.get_or_init(|| finisher))?,
+        };
+        finisher.add(ticket, done);
+        Ok(())
+    }
+}
+
+/// Calls that are still queued go on under their deadlines, and the monitor frees everything after them.
+impl Drop for Timeline {
+    fn drop(&mut self) {
+        lock(&self.shared.state).closed = true;
+        self.monitor.unpark();
+        let idle = self.last.as_ref().is_none_or(|(last, _)| self.shared.board.done() >= last.number);
+        // Otherwise the process might exit while the monitor is inside the driver.
+        if idle || self.shared.context.health.has_failed() {
+            _ = self.freed.recv_timeout(TEARDOWN);
+        }
+    }
+}
