@@ -22,6 +22,7 @@ mod buffer;
 mod builder;
 mod call;
 mod communicator;
+pub mod cuda;
 mod dispatch;
 mod group;
 pub mod hints;

@@ -4,6 +4,7 @@
 
 pub(crate) mod device;
 pub(crate) mod host;
+mod nccl;
 
 use std::sync::Arc;
 

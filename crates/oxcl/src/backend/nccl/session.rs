@@ -1,0 +1,224 @@
+//! The life of one `ncclComm_t`: made under a deadline, watched for errors, and aborted when a rank fails.
+//!
+//! It is a blocking communicator, because a non-blocking one starts a thread for every call. So making and
+//! aborting it, which may both block, happen on threads of their own.
+
+use std::ffi::c_int;
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::sync::{Arc, Condvar, Mutex, OnceLock, PoisonError, Weak};
+use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
+
+use oxcl_core::lock;
+use oxcl_engine::Context;
+use oxcl_engine::device::{Timeline, Watched};
+use oxcl_engine::wait::{INTERRUPT_INTERVAL, Patience};
+use oxcl_nccl_sys::{Comm, Config, Nccl, Status, UniqueId};
+
+use crate::{Backend, Cause, Signature};
+
+/// NCCL notices a peer's death without naming the peer. The watchdog has this long to do better.
+const NEWS: Duration = Duration::from_secs(1);
+/// How long an abort waits for a call to come out of NCCL. After that, only the abort can bring it out.
+const LAST_CALL: Duration = Duration::from_millis(200);
+const POLL: Duration = Duration::from_micros(50);
+
+/// A communicator that is aborted if it is dropped.
+struct Handle(&'static Nccl, Comm);
+
+// SAFETY: NCCL lets a communicator pass between threads, and lets any thread poll or abort it.
+unsafe impl Send for Handle {}
+
+impl Handle {
+    fn status(&self) -> Status {
+        let mut status = Status::SUCCESS;
+        // SAFETY: the communicator exists, and `status` is a valid place for the answer.
+        match unsafe { (self.0.ncclCommGetAsyncError)(self.1, &mut status) } {
+            Status::SUCCESS => status,
+            refusal => refusal,
+        }
+    }
+
+    /// Unlike an abort, this lets data that is still on its way to a peer arrive.
+    fn destroy(self) {
+        // SAFETY: the communicator exists, and is not used again.
+        _ = unsafe { (self.0.ncclCommDestroy)(self.1) };
+        std::mem::forget(self);
+    }
+}
+
+impl Drop for Handle {
+    fn drop(&mut self) {
+        // SAFETY: the communicator is null or exists, and no call begins on it after this.
+        _ = unsafe { (self.0.ncclCommAbort)(self.1) };
+    }
+}
+
+#[derive(Default)]
+struct State {
+    /// `None` once it is being ended.
+    handle: Option<Handle>,
+    /// Whether a thread is inside NCCL with it.
+    in_call: bool,
+    aborter: Option<JoinHandle<()>>,
+}
+
+pub(super) struct Session {
+    nccl: &'static Nccl,
+    context: Arc<Context>,
+    this: Weak<Self>,
+    state: Mutex<State>,
+    call_ended: Condvar,
+    /// NCCL's first error in the background, and when it was seen.
+    trouble: OnceLock<(Status, Instant)>,
+}
+
+/// Ends the session when the device has finished its calls.
+struct Ending(Arc<Session>);
+
+impl Drop for Ending {
+    fn drop(&mut self) {
+        let mut state = lock(&self.0.state);
+        let (handle, aborter) = (state.handle.take(), state.aborter.take());
+        drop(state);
+        handle.filter(|_| !self.0.context.health.has_failed()).into_iter().for_each(Handle::destroy);
+        aborter.into_iter().for_each(oxcl_core::join);
+    }
+}
+
+fn blame(context: &Context, nccl: &Nccl, what: &str, status: Status) -> Cause {
+    Cause::broken(context.rank(), format!("NCCL failed in {what}: {}", nccl.describe(status)))
+}
+
+/// As [`blame`], unless the error may stem from another rank and the watchdog soon says which.
+fn blame_in_the_end(context: &Context, nccl: &Nccl, what: &str, status: Status) -> Cause {
+    let (cause, start) = (blame(context, nccl, what, status), Instant::now());
+    let second_hand = matches!(status, Status::REMOTE_ERROR | Status::SYSTEM_ERROR);
+    while second_hand && !context.health.has_failed() && start.elapsed() < NEWS {
+        std::thread::sleep(NEWS / 100);
+    }
+    cause
+}
+
+fn other_ranks(context: &Context) -> Vec<usize> {
+    (0..context.peers.size()).filter(|&rank| rank != context.rank()).collect()
+}
+
+impl Session {
+    /// Joins the communicator `id`. If that does not end in time, its thread is left to abort it when it does.
+    pub fn open(
+        nccl: &'static Nccl,
+        id: UniqueId,
+        timeline: &Timeline,
+        patience: Patience,
+    ) -> Result<Arc<Self>, Cause> {
+        let (context, device) = (timeline.context(), timeline.device());
+        let (rank, ranks, (sender, made)) = (context.rank(), context.peers.size(), mpsc::channel());
+        let own_fault = move |error| Cause::broken(rank, error);
+        let make = move || {
+            // NCCL takes its GPU from the current context.
+            let _current = device.enter()?;
+            let (mut handle, mut config) =
+                (Handle(nccl, std::ptr::null_mut()), Config { blocking: 1, ..Config::INITIAL });
+            // SAFETY: both pointers are valid for the call.
+            let mut status = unsafe {
+                (nccl.ncclCommInitRankConfig)(&mut handle.1, ranks as c_int, id, rank as c_int, &mut config)
+            };
+            // NCCL_COMM_BLOCKING=0 overrules the configuration.
+            while status == Status::IN_PROGRESS {
+                std::thread::sleep(POLL);
+                status = handle.status();
+            }
+            Ok(if status == Status::SUCCESS { Ok(handle) } else { Err(status) })
+        };
+        oxcl_core::spawn("oxcl-nccl-init", move || _ = sender.send(make())).map_err(own_fault)?;
+
+        let start = Instant::now();
+        let handle = loop {
+            match made.recv_timeout(INTERRUPT_INTERVAL) {
+                Ok(made) => {
+                    break made
+                        .map_err(own_fault)?
+                        .map_err(|status| blame_in_the_end(context, nccl, "set-up", status))?;
+                }
+                Err(RecvTimeoutError::Timeout) if start.elapsed() < patience.timeout => {}
+                Err(_) => return Err(Cause::Late { ranks: other_ranks(context), waited: patience.timeout }),
+            }
+            context.health.check()?;
+            patience.check_interrupt(rank)?;
+        };
+        let session = Arc::new_cyclic(|this| Self {
+            nccl,
+            context: context.clone(),
+            this: this.clone(),
+            state: Mutex::new(State { handle: Some(handle), ..State::default() }),
+            call_ended: Condvar::new(),
+            trouble: OnceLock::new(),
+        });
+        timeline.watch(session.clone());
+        timeline.keep(Ending(session.clone()));
+        Ok(session)
+    }
+
+    /// Lets `enqueue` use the communicator, and returns when NCCL has put its work on the stream.
+    pub fn call(
+        &self,
+        what: &str,
+        enqueue: impl FnOnce(&Nccl, Comm) -> Result<(), Status>,
+    ) -> Result<(), Cause> {
+        let ended = || Cause::broken(self.context.rank(), "its NCCL communicator was aborted");
+        let mut state = lock(&self.state);
+        let comm = state.handle.as_ref().ok_or_else(ended)?.1;
+        state.in_call = true;
+        drop(state);
+        let mut status = enqueue(self.nccl, comm).err();
+        lock(&self.state).in_call = false;
+        self.call_ended.notify_all();
+        while matches!(status, None | Some(Status::IN_PROGRESS)) {
+            status = Some(lock(&self.state).handle.as_ref().ok_or_else(ended)?.status());
+            if status == Some(Status::IN_PROGRESS) {
+                std::thread::sleep(POLL);
+            }
+        }
+        match status.filter(|&status| status != Status::SUCCESS) {
+            Some(status) => Err(blame_in_the_end(&self.context, self.nccl, what, status)),
+            None => Ok(()),
+        }
+    }
+}
+
+impl Watched for Session {
+    fn check(&self) -> Result<(), Cause> {
+        let status = lock(&self.state).handle.as_ref().map(Handle::status);
+        if let Some(status) =
+            status.filter(|status| !matches!(*status, Status::SUCCESS | Status::IN_PROGRESS))
+        {
+            self.trouble.get_or_init(|| (status, Instant::now()));
+        }
+        match self.trouble.get().filter(|(_, seen)| seen.elapsed() > NEWS) {
+            Some(&(status, _)) => Err(blame(&self.context, self.nccl, "the background", status)),
+            None => Ok(()),
+        }
+    }
+
+    /// NCCL does not tell which of them it waits for.
+    fn awaited(&self, call: &Signature) -> Option<Vec<usize>> {
+        Some(if call.backend == Backend::Nccl { other_ranks(&self.context) } else { Vec::new() })
+    }
+
+    fn release(&self) {
+        let mut state = lock(&self.state);
+        let Some(this) = self.this.upgrade().filter(|_| state.aborter.is_none() && state.handle.is_some())
+        else {
+            return;
+        };
+        let abort = move || {
+            let waited =
+                this.call_ended.wait_timeout_while(lock(&this.state), LAST_CALL, |state| state.in_call);
+            let handle = waited.unwrap_or_else(PoisonError::into_inner).0.handle.take();
+            drop(handle);
+        };
+        // If no thread can be started now, the monitor asks again.
+        state.aborter = oxcl_core::spawn("oxcl-nccl-abort", abort).ok();
+    }
+}
