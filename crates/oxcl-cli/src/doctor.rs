@@ -3,18 +3,15 @@
 use std::env::consts::{ARCH, OS};
 use std::fmt::Display;
 use std::io::{self, Write};
-use std::path::Path;
 
 use oxcl_core::settings::{self, Config, Hints};
-use oxcl_core::{Algorithm, reduce};
+use oxcl_core::{Algorithm, Backend, reduce};
 use oxcl_cuda::Device;
-use oxcl_nccl_sys::Nccl;
 
 use crate::Result;
 
 /// A bad setting is an error, after the rest of the report.
 pub fn report(out: &mut impl Write) -> Result {
-    let config = Config::capture(&Hints::default());
     let profile = if cfg!(debug_assertions) { "debug (too slow to measure with)" } else { "release" };
     let cores = std::thread::available_parallelism().map_or(1, usize::from);
 
@@ -23,13 +20,13 @@ pub fn report(out: &mut impl Write) -> Result {
     section(out, "cpu", [format!("{cores} usable cores; reductions use {}", reduce::instruction_set())])?;
     section(out, "interfaces", interfaces())?;
     section(out, "cuda", cuda())?;
-    section(out, "backends", backends(config.as_ref().unwrap_or(&Config::default())))?;
+    section(out, "backends", backends())?;
     section(
         out,
         "algorithms",
         [Algorithm::ALL.iter().map(|each| each.name()).collect::<Vec<_>>().join(", ")],
     )?;
-    section(out, "settings", changed_settings(&config?))?;
+    section(out, "settings", changed_settings(&Config::capture(&Hints::default())?))?;
     Ok(())
 }
 
@@ -62,15 +59,11 @@ fn cuda() -> Vec<String> {
     describe().unwrap_or_else(|error| vec![error.to_string()])
 }
 
-fn backends(config: &Config) -> [String; 2] {
-    let nccl = match Nccl::load(config.get(&settings::NCCL_LIBRARY).as_deref().map(Path::new)) {
-        Ok(nccl) if Device::count().is_ok() => {
-            format!("available: {} at {}", nccl.version, nccl.path.display())
-        }
-        Ok(nccl) => format!("not available: NCCL {} is installed, but needs a GPU", nccl.version),
-        Err(reason) => format!("not available: {reason}"),
-    };
-    ["native: available".into(), format!("nccl: {nccl}")]
+fn backends() -> impl Iterator<Item = String> {
+    Backend::ALL.iter().map(|&backend| match oxcl::availability(backend) {
+        Ok(how) => format!("{backend}: available: {how}"),
+        Err(error) => format!("{backend}: {error}"),
+    })
 }
 
 fn changed_settings(config: &Config) -> Vec<String> {

@@ -2,6 +2,7 @@
 //!
 //! It is a library so that the Python package can carry it. The command is public; this API is not.
 
+mod bench;
 mod doctor;
 mod log;
 mod os;
@@ -20,6 +21,8 @@ use clap::Parser;
 enum Command {
     /// Start the ranks of a job on this host
     Run(run::Args),
+    /// Time a call at several sizes, and check its results
+    Bench(bench::Args),
     /// Show what this build can use here, and why it cannot use the rest
     Doctor,
     /// Predict each algorithm's time and traffic, without running anything
@@ -56,7 +59,14 @@ impl Failure {
 /// The process should exit afterwards: the launcher takes over its signals.
 pub fn main(args: impl IntoIterator<Item = impl Into<OsString>>) -> u8 {
     let args: Vec<OsString> = args.into_iter().map(Into::into).collect();
-    let command = match Command::try_parse_from(&args) {
+    let program = std::env::current_exe().ok().map(OsString::from).or_else(|| args.first().cloned());
+    main_as(program.as_slice(), &args)
+}
+
+/// As [`main`], in a process that is not the `oxcl` binary. `own_command` starts another like it, as
+/// `python -m oxcl` would; the benchmark starts its ranks with that.
+pub fn main_as(own_command: &[OsString], args: &[OsString]) -> u8 {
+    let command = match Command::try_parse_from(args) {
         Ok(command) => command,
         Err(error) => {
             let _ = error.print();
@@ -67,6 +77,7 @@ pub fn main(args: impl IntoIterator<Item = impl Into<OsString>>) -> u8 {
     let out = &mut io::stdout();
     let result = match command {
         Command::Run(run) => run.execute(),
+        Command::Bench(bench) => bench.execute(own_command, &args[2..], out),
         Command::Doctor => doctor::report(out),
         Command::Simulate(simulate) => simulate.report(out),
     };

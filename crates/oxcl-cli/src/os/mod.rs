@@ -36,3 +36,10 @@ pub fn pin(command: &mut Command, index: usize) -> io::Result<()> {
 pub fn pin(_: &mut Command, _: usize) -> io::Result<()> {
     Err(io::Error::new(io::ErrorKind::Unsupported, "--pin needs Linux"))
 }
+
+/// The most memory that this process has had resident, shared mappings included. Only Linux tells.
+pub fn peak_resident_bytes() -> Option<u64> {
+    let status = std::fs::read_to_string("/proc/self/status").ok()?;
+    let field = status.lines().find_map(|line| line.strip_prefix("VmHWM:"))?;
+    Some(field.split_whitespace().next()?.parse::<u64>().ok()? << 10)
+}

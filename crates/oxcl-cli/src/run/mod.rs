@@ -38,6 +38,10 @@ pub struct Args {
 }
 
 impl Args {
+    pub fn new(ranks: usize, pin: bool, command: Vec<OsString>) -> Self {
+        Self { ranks, pin, keep_going: false, grace: None, command }
+    }
+
     pub fn execute(self) -> Result {
         // First, so that the group's guard inherits none of the store's sockets.
         let group = os::Group::new().map_err(|error| Error::system("set up a process group", &error))?;

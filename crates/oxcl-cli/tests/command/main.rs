@@ -1,5 +1,6 @@
 //! Drives the real `oxcl` binary.
 
+mod bench;
 mod reports;
 #[cfg(unix)]
 mod run;
@@ -100,6 +101,17 @@ fn bad_flags_are_refused_by_name() {
         ("run -n abc -- true", "'abc'"),
         ("run -n 2 --grace soon -- true", "seconds"),
         ("run -n 2 --grace 1 --keep-going -- true", "cannot be used with"),
+        ("bench all-reduce --pin", "--ranks"),
+        ("bench sort -n 2", "all-reduce"),
+        ("bench all-reduce -n 2 --sizes 8,1.5M", "'1.5M'"),
+        ("bench all-reduce -n 2 --dtype f128", "bf16"),
+        ("bench all-reduce -n 2 --transport udp", "shm, tcp"),
+        ("bench all-reduce -n 2 --channels 0", "from 1 to 1024"),
+        ("bench all-reduce -n 2 --op xor", "needs an integer type"),
+        ("bench all-reduce -n 2 --op premul-sum", "needs a factor"),
+        ("bench all-reduce -n 2 --uneven", "all-reduce takes no --uneven"),
+        ("bench broadcast -n 2 --op max", "broadcast takes no --op"),
+        ("bench send-recv -n 2 --algorithm ring", "send-recv takes no --algorithm"),
         ("simulate send -n 2 --bytes 8", "expected one of all-reduce"),
         ("simulate all-reduce -n 2", "needs --bytes"),
         ("simulate all-reduce -n 2 --bytes 2T", "at most 1T"),

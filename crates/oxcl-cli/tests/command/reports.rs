@@ -17,9 +17,7 @@ fn doctor_says_what_is_missing_and_hides_the_secret() {
     {
         assert!(report.contains(expected), "{expected} is not in\n{report}");
     }
-    assert!(
-        report.lines().any(|line| line.contains("nccl: not available") && line.contains("no-such-library"))
-    );
+    assert!(report.lines().any(|line| line.contains("nccl: ") && line.contains("is not available: ")));
     assert!(!report.contains("swordfish"));
     assert_eq!(ended.stderr, "oxcl: warning: OXCL_TIMEUOT is not a setting; the nearest is OXCL_TIMEOUT");
 }

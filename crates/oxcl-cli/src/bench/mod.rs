@@ -1,0 +1,164 @@
+//! `oxcl bench`: times one kind of call at several sizes, and checks its results.
+
+mod buffer;
+mod measure;
+mod report;
+mod shape;
+mod values;
+mod workload;
+
+use std::ffi::OsString;
+use std::io::Write;
+
+use oxcl::{Algorithm, Backend, Communicator, DataType, OpKind, Protocol, Transport};
+use oxcl_core::MAX_CHANNELS;
+use oxcl_core::settings::parse;
+
+use self::report::Report;
+use self::shape::Op;
+use crate::{Device, Failure, Result, count_up_to, run};
+
+/// `auto` is `None`. The alias keeps clap from taking the flag for one that may be absent.
+type Auto<T> = Option<T>;
+
+const MOST_REPEATS: usize = 1_000_000;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The call to time
+    #[arg(value_name = "OP")]
+    call: Op,
+    /// Start this many ranks here. Without it, this process is one rank of a job
+    #[arg(short = 'n', long, value_name = "N", value_parser = count_up_to::<{ run::MOST_RANKS }>)]
+    ranks: Option<usize>,
+    /// Bind each rank to a core, as `oxcl run --pin` does
+    #[arg(long, requires = "ranks")]
+    pin: bool,
+    /// Marks the ranks that `-n` started.
+    #[arg(long, hide = true)]
+    launched: bool,
+    /// The sizes of the call's larger buffer
+    #[arg(long, default_value = "8,4K,64K,1M,16M,128M", value_delimiter = ',', value_parser = parse::bytes)]
+    sizes: Vec<usize>,
+    /// The type of the elements
+    #[arg(long, default_value = "f32")]
+    dtype: DataType,
+    /// For calls that reduce: sum, prod, max, min, avg, and, or, xor [default: sum]
+    #[arg(long = "op", value_name = "REDUCTION")]
+    reduction: Option<OpKind>,
+    /// Where the buffers are
+    #[arg(long, default_value = "cpu")]
+    device: Device,
+    /// native or nccl
+    #[arg(long, default_value = "auto", value_parser = parse::auto_or::<Backend>)]
+    backend: Auto<Backend>,
+    /// shm or tcp
+    #[arg(long, default_value = "auto", value_parser = parse::auto_or::<Transport>)]
+    transport: Auto<Transport>,
+    /// One of those that `oxcl doctor` lists
+    #[arg(long, default_value = "auto", value_parser = parse::auto_or::<Algorithm>)]
+    algorithm: Auto<Algorithm>,
+    /// ll or simple
+    #[arg(long, default_value = "auto", value_parser = parse::auto_or::<Protocol>)]
+    protocol: Auto<Protocol>,
+    /// Sockets per peer, or CUDA blocks
+    #[arg(long, default_value = "auto", value_parser = parse::auto_or_number::<1, MAX_CHANNELS>)]
+    channels: Auto<usize>,
+    /// How each call is made
+    #[arg(long, default_value = "blocking")]
+    mode: Mode,
+    /// Give the ranks parts of different lengths
+    #[arg(long)]
+    uneven: bool,
+    /// Give all-reduce an output apart from its input
+    #[arg(long)]
+    out_of_place: bool,
+    /// How many batches of calls to time at each size
+    #[arg(long, value_name = "N", default_value = "7", value_parser = count_up_to::<MOST_REPEATS>)]
+    batches: usize,
+    /// Calls in a batch [default: 200 up to 64K, 20 up to 1M, then 2]
+    #[arg(long, value_name = "N", value_parser = count_up_to::<MOST_REPEATS>)]
+    calls: Option<usize>,
+    /// Print one JSON object for each size
+    #[arg(long)]
+    json: bool,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, clap::ValueEnum, serde::Serialize)]
+#[serde(rename_all = "lowercase")]
+enum Mode {
+    /// On the calling thread
+    Blocking,
+    /// Started, then waited for
+    Async,
+    /// Planned once; then started and waited for each time
+    Persistent,
+}
+
+impl Args {
+    /// `own_command` starts this program, and `flags` are the words that these arguments came from.
+    pub fn execute(self, own_command: &[OsString], flags: &[OsString], out: &mut impl Write) -> Result {
+        self.refuse_what_cannot_run()?;
+        match self.ranks {
+            Some(ranks) if !self.launched => {
+                let command = [own_command, &["bench".into(), "--launched".into()], flags].concat();
+                run::Args::new(ranks, self.pin, command).execute()
+            }
+            _ => self.sweep(out),
+        }
+    }
+
+    /// Runs before any rank is started, so that a mistake is reported once.
+    fn refuse_what_cannot_run(&self) -> Result {
+        let (call, kind) = (self.call, self.call.kind());
+        let has_route = self.algorithm.is_some() || self.protocol.is_some() || self.channels.is_some();
+        let misplaced = [
+            ("--op", self.reduction.is_some() && !kind.reduces()),
+            ("--uneven", self.uneven && !call.has_parts()),
+            ("--out-of-place", self.out_of_place && call != Op::AllReduce),
+            ("--algorithm, --protocol or --channels", has_route && call == Op::SendRecv),
+        ];
+        if let Some((flag, _)) = misplaced.into_iter().find(|(_, is_misplaced)| *is_misplaced) {
+            return Err(Failure::Usage(format!("{call} takes no {flag}")));
+        }
+        if self.reduction == Some(OpKind::PreMulSum) {
+            return Err(Failure::Usage("--op premul-sum needs a factor, and cannot be timed here".into()));
+        }
+        self.reduce_op().check(self.dtype).map_err(|error| Failure::Usage(error.to_string()))?;
+        if self.device == Device::Cuda {
+            oxcl_cuda::Device::count()?;
+        }
+        self.backend.map(oxcl::availability).transpose()?;
+        Ok(())
+    }
+
+    fn reduction(&self) -> Option<OpKind> {
+        self.call.kind().reduces().then(|| self.reduction.unwrap_or(OpKind::Sum))
+    }
+
+    fn reduce_op(&self) -> oxcl::ReduceOp {
+        self.reduction.unwrap_or(OpKind::Sum).with_factor(1.into())
+    }
+
+    fn sweep(&self, out: &mut impl Write) -> Result {
+        let builder = Communicator::builder();
+        let comm = match self.transport {
+            Some(transport) => builder.transport(transport).build()?,
+            None => builder.build()?,
+        };
+        let sizes = if self.call == Op::Barrier { &[0][..] } else { &self.sizes };
+        let place = buffer::Place::new(self.device, &comm)?;
+        let mut report = Report::new(self, &comm, sizes.len());
+        let mut wrong = 0;
+        for &size in sizes {
+            let row = measure::measure(self, &comm, &place, size, || report.advance())?;
+            report.print(&row, out)?;
+            wrong += row.wrong;
+        }
+        comm.close()?;
+        match wrong {
+            0 => Ok(()),
+            _ => Err(Failure::Exit { code: 1, message: format!("{wrong} elements were wrong") }),
+        }
+    }
+}

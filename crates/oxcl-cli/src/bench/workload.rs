@@ -1,0 +1,200 @@
+//! Makes the timed calls: blocking, started or persistent.
+
+#![allow(unsafe_code)]
+
+use std::time::{Duration, Instant};
+
+use oxcl::{Call, Communicator, Group, Pending, Persistent, RawBuffer, Result};
+
+use super::buffer::{Buffer, Place};
+use super::shape::{Op, Shape};
+use super::{Args, Mode};
+
+/// One call at one size, with its buffers.
+pub struct Workload<'a> {
+    args: &'a Args,
+    comm: &'a Communicator,
+    place: &'a Place,
+    pub shape: Shape,
+    pub input: Buffer,
+    /// `None` for a call that works in place.
+    pub output: Option<Buffer>,
+}
+
+impl<'a> Workload<'a> {
+    pub fn new(
+        args: &'a Args,
+        comm: &'a Communicator,
+        place: &'a Place,
+        bytes: usize,
+    ) -> crate::Result<Self> {
+        let count = (bytes / args.dtype.size()).max(bytes.min(1));
+        let shape = Shape::new(args.call, comm.rank(), comm.world_size(), count, args.uneven);
+        let [input, output] = shape.lengths();
+        let in_place = matches!(args.call, Op::AllReduce | Op::Broadcast | Op::Barrier) && !args.out_of_place;
+        let input = Buffer::new(place, args.dtype, input)?;
+        let output = (!in_place).then(|| Buffer::new(place, args.dtype, output)).transpose()?;
+        Ok(Self { args, comm, place, shape, input, output })
+    }
+
+    /// Times `calls` calls, from a barrier until this rank has finished them. The root takes turns from `first_root`.
+    pub fn time(&mut self, calls: usize, first_root: usize) -> crate::Result<Duration> {
+        // SAFETY: every call below is waited for, after a failure too, before `self` is released.
+        let (input, output) =
+            unsafe { (self.input.lend(), self.output.as_mut().map(|output| output.lend())) };
+        let (comm, shape) = (self.comm, &self.shape);
+        let exchanged = shape.exchanged_by(shape.rank).collect();
+        let maker = Maker { args: self.args, shape, exchanged, input, output: output.unwrap_or(input) };
+        let turns = if shape.op.kind().has_root() { shape.ranks.min(calls) } else { 1 };
+        let roots = (0..turns).map(|turn| (first_root + turn) % shape.ranks);
+
+        let mut plans = Vec::new();
+        for root in roots.clone().filter(|_| self.args.mode == Mode::Persistent) {
+            let mut planned = Planned(comm, Vec::new());
+            maker.submit(root, &mut planned)?;
+            plans.push(planned);
+        }
+        comm.barrier()?;
+        let start = Instant::now();
+        for (turn, root) in roots.enumerate().cycle().take(calls) {
+            match self.args.mode {
+                Mode::Blocking if shape.op == Op::SendRecv => {
+                    let mut group = comm.group();
+                    maker.submit(root, &mut group)?;
+                    group.run()?;
+                }
+                Mode::Blocking => maker.submit(root, &mut Blocking(comm))?,
+                Mode::Async => {
+                    let mut started = Started(comm, Vec::new());
+                    maker.submit(root, &mut started)?;
+                    all_of(started.1.into_iter().map(Waited::finish))?;
+                }
+                Mode::Persistent => {
+                    let calls = &mut plans[turn].1;
+                    let started = all_of(calls.iter_mut().map(|call| call.begin()));
+                    started.and(all_of(calls.iter_mut().map(|call| call.finish())))?;
+                }
+            }
+        }
+        self.place.settle()?;
+        Ok(start.elapsed())
+    }
+}
+
+/// The first error, but only after every item has been run.
+fn all_of(outcomes: impl Iterator<Item = Result<()>>) -> Result<()> {
+    let mut first = Ok(());
+    for outcome in outcomes {
+        first = first.and(outcome);
+    }
+    first
+}
+
+/// Builds the calls of one step.
+struct Maker<'a> {
+    args: &'a Args,
+    shape: &'a Shape,
+    exchanged: Vec<usize>,
+    input: RawBuffer,
+    output: RawBuffer,
+}
+
+impl Maker<'_> {
+    #[inline]
+    fn submit(&self, root: usize, to: &mut impl Sink) -> Result<()> {
+        let Self { args, shape, input, output, .. } = *self;
+        let (op, parts) = (args.reduce_op(), &shape.parts);
+        let call = match (shape.op, args.uneven) {
+            (Op::Barrier, _) => return to.take(self.routed(Call::barrier())),
+            (Op::Broadcast, _) => return to.take(self.routed(Call::broadcast(input, root))),
+            (Op::SendRecv, _) => {
+                to.take(self.routed(Call::recv(output, shape.previous_rank(), 0)))?;
+                return to.take(self.routed(Call::send(input, shape.next_rank(), 0)));
+            }
+            (Op::AllReduce, _) => Call::all_reduce_into(input, output, op),
+            (Op::Reduce, _) => Call::reduce_into(input, output, op, root),
+            (Op::AllGather, false) => Call::all_gather(input, output),
+            (Op::AllGather, true) => Call::all_gather_v(input, output, parts),
+            (Op::ReduceScatter, false) => Call::reduce_scatter(input, output, op),
+            (Op::ReduceScatter, true) => Call::reduce_scatter_v(input, parts, output, op),
+            (Op::AllToAll, false) => Call::all_to_all(input, output),
+            (Op::AllToAll, true) => Call::all_to_all_v(input, &self.exchanged, output, &self.exchanged),
+            (Op::Gather, false) => Call::gather(input, output, root),
+            (Op::Gather, true) => Call::gather_v(input, output, parts, root),
+            (Op::Scatter, false) => Call::scatter(input, output, root),
+            (Op::Scatter, true) => Call::scatter_v(input, parts, output, root),
+        };
+        to.take(self.routed(call))
+    }
+
+    /// The flags apply to each timed call, so that the benchmark's own barriers and sums are left alone.
+    #[inline]
+    fn routed<B>(&self, call: Call<B>) -> Call<B> {
+        let call = self.args.backend.into_iter().fold(call, Call::backend);
+        let call = self.args.algorithm.into_iter().fold(call, Call::algorithm);
+        let call = self.args.protocol.into_iter().fold(call, Call::protocol);
+        self.args.channels.into_iter().fold(call, Call::channels)
+    }
+}
+
+/// What is done with a call, whatever buffers it has.
+trait Sink {
+    fn take<B: Send + 'static>(&mut self, call: Call<B>) -> Result<()>;
+}
+
+struct Blocking<'a>(&'a Communicator);
+struct Started<'a>(&'a Communicator, Vec<Box<dyn Waited>>);
+struct Planned<'a>(&'a Communicator, Vec<Box<dyn Repeated + 'a>>);
+
+impl Sink for Blocking<'_> {
+    #[inline]
+    fn take<B: Send + 'static>(&mut self, call: Call<B>) -> Result<()> {
+        self.0.run(call).map(drop)
+    }
+}
+
+impl Sink for Group<'_> {
+    fn take<B: Send + 'static>(&mut self, call: Call<B>) -> Result<()> {
+        self.add(call);
+        Ok(())
+    }
+}
+
+impl Sink for Started<'_> {
+    fn take<B: Send + 'static>(&mut self, call: Call<B>) -> Result<()> {
+        self.1.push(Box::new(self.0.start(call)));
+        Ok(())
+    }
+}
+
+impl Sink for Planned<'_> {
+    fn take<B: Send + 'static>(&mut self, call: Call<B>) -> Result<()> {
+        self.1.push(Box::new(self.0.plan(call)?));
+        Ok(())
+    }
+}
+
+trait Waited {
+    fn finish(self: Box<Self>) -> Result<()>;
+}
+
+impl<B: Send + 'static> Waited for Pending<B> {
+    fn finish(self: Box<Self>) -> Result<()> {
+        self.wait().1.map(drop)
+    }
+}
+
+trait Repeated {
+    fn begin(&mut self) -> Result<()>;
+    fn finish(&mut self) -> Result<()>;
+}
+
+impl<B: Send + 'static> Repeated for Persistent<'_, B> {
+    fn begin(&mut self) -> Result<()> {
+        self.start()
+    }
+
+    fn finish(&mut self) -> Result<()> {
+        self.wait().map(drop)
+    }
+}
