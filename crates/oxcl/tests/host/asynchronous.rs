@@ -1,0 +1,2 @@
+//! Soon.
+pub fn register(_: &mut oxcl_testkit::Suite) {}

@@ -1,0 +1,44 @@
+//! The public API on host memory, with ranks as real processes.
+
+mod asynchronous;
+mod collectives;
+mod numbers;
+mod refusals;
+mod subgroups;
+mod transfers;
+
+use oxcl::Communicator;
+use oxcl_testkit::{Job, Suite};
+
+/// Adds a test in which `ranks` ranks run `rank`, once on shared memory and once on TCP.
+fn on_both_transports(suite: &mut Suite, name: &'static str, ranks: usize, rank: fn(&Communicator)) {
+    suite.scenario(name, |_| {
+        let comm = Communicator::from_env().unwrap();
+        rank(&comm);
+        comm.close().unwrap();
+    });
+    for transport in ["shm", "tcp"] {
+        suite.test(format!("{name}::{transport}"), move || {
+            Job::new(name, ranks).env("OXCL_TRANSPORT", transport).run();
+        });
+    }
+}
+
+/// Registers functions under their own names, each with its number of ranks.
+macro_rules! ranks {
+    ($suite:expr; $($ranks:literal => $function:ident),+ $(,)?) => {
+        $(crate::on_both_transports($suite, stringify!($function), $ranks, $function);)+
+    };
+}
+use ranks;
+
+fn main() {
+    let mut suite = Suite::default();
+    asynchronous::register(&mut suite);
+    collectives::register(&mut suite);
+    numbers::register(&mut suite);
+    refusals::register(&mut suite);
+    subgroups::register(&mut suite);
+    transfers::register(&mut suite);
+    suite.run()
+}
