@@ -118,7 +118,7 @@ pub struct Fault {
     pub call: Option<Signature>,
     /// Who is at fault, and how.
     pub cause: Cause,
-    /// The training context when the call was made, if the program set one.
+    /// The training context when the call failed, if the program set one.
     pub context: Option<String>,
 }
 

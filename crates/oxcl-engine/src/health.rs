@@ -71,7 +71,9 @@ impl Health {
         let mut state = lock(&self.state);
         let (first_call, cause) = state.first.get_or_insert((call, cause));
         *first_call = first_call.or(call);
-        Error::Fault(Arc::new(Fault::new(self.rank, *first_call, cause.clone())))
+        let mut fault = Fault::new(self.rank, *first_call, cause.clone());
+        fault.context = Some(oxcl_trace::training::current().to_string()).filter(|text| !text.is_empty());
+        Error::Fault(Arc::new(fault))
     }
 
     /// The communicator's error, if it has failed.

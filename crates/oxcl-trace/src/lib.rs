@@ -4,6 +4,7 @@
 
 mod clock;
 mod ring;
+pub mod training;
 
 pub use clock::Ticks;
-pub use ring::{CallRecord, CallRing};
+pub use ring::{CallRecord, CallRing, Enqueued};

@@ -9,6 +9,7 @@ use std::time::SystemTime;
 use oxcl_core::{Backend, Signature};
 
 use crate::Ticks;
+use crate::training::{Mark, Training};
 
 /// One call, as this rank made it.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -22,16 +23,34 @@ pub struct CallRecord {
     pub started: SystemTime,
     /// When it succeeded; for device buffers, when it was queued on its stream.
     pub ended: Option<SystemTime>,
+    /// The training context when the program made the call.
+    pub training: Training,
+}
+
+/// The moment at which the program made a call.
+#[derive(Debug, Clone, Copy)]
+pub struct Enqueued {
+    /// The time.
+    pub at: Ticks,
+    training: Mark,
+}
+
+impl Enqueued {
+    /// This moment.
+    #[inline]
+    pub fn now() -> Self {
+        Self { at: Ticks::now(), training: Mark::now() }
+    }
 }
 
 #[derive(Default)]
-#[repr(align(64))]
 struct Slot {
     /// One more than the index of the call that the slot holds; zero while that changes.
     version: AtomicU64,
     words: [AtomicU64; 3],
     hash: AtomicU64,
     enqueued: AtomicU64,
+    training: [AtomicU64; 2],
     started: AtomicU64,
     /// Ticks, shifted left past a code for the backend that a call was rerouted to.
     ended: AtomicU64,
@@ -67,7 +86,7 @@ impl CallRing {
 
     /// Records the start of a call, and folds its signature into the running hash.
     #[inline]
-    pub fn begin(&self, call: &Signature, enqueued: Ticks, started: Ticks) {
+    pub fn begin(&self, call: &Signature, enqueued: Enqueued, started: Ticks) {
         let words = call.to_words();
         let hash = words.into_iter().fold(self.newest().hash.load(Relaxed), oxcl_core::mix);
         let index = self.begun.load(Relaxed);
@@ -77,7 +96,8 @@ impl CallRing {
         fence(Release);
         slot.words.iter().zip(words).for_each(|(cell, word)| cell.store(word, Relaxed));
         slot.hash.store(hash, Relaxed);
-        slot.enqueued.store(enqueued.0, Relaxed);
+        slot.enqueued.store(enqueued.at.0, Relaxed);
+        slot.training.iter().zip(enqueued.training.0).for_each(|(cell, word)| cell.store(word, Relaxed));
         slot.started.store(started.0, Relaxed);
         slot.ended.store(0, Relaxed);
         slot.version.store(index + 1, Release);
@@ -124,14 +144,16 @@ impl CallRing {
     pub fn recent(&self) -> Vec<CallRecord> {
         let (time, begun) = (Ticks::calendar(), self.begun());
         let record = |index| {
-            let (mut call, [enqueued, started, ended]) = self.read(index, |slot| {
-                [&slot.enqueued, &slot.started, &slot.ended].map(|cell| cell.load(Relaxed))
+            let (mut call, [enqueued, started, ended, step, labels]) = self.read(index, |slot| {
+                [&slot.enqueued, &slot.started, &slot.ended, &slot.training[0], &slot.training[1]]
+                    .map(|cell| cell.load(Relaxed))
             })?;
             if let Some(code) = (ended as usize % (1 << BACKEND_BITS)).checked_sub(1) {
                 (call.backend, call.algorithm) = (Backend::ALL[code], None);
             }
             let ended = Some(ended >> BACKEND_BITS).filter(|&ticks| ticks > 0).map(&time);
-            Some(CallRecord { call, enqueued: time(enqueued), started: time(started), ended })
+            let training = Mark([step, labels]).resolve();
+            Some(CallRecord { call, enqueued: time(enqueued), started: time(started), ended, training })
         };
         (begun.saturating_sub(Self::CAPACITY as u64)..begun).filter_map(record).collect()
     }
@@ -146,7 +168,7 @@ mod tests {
     fn begin(ring: &CallRing, seq: u64, count: u64) {
         let mut call = Signature::new(CallKind::AllReduce, DataType::F32, count);
         call.seq = seq;
-        ring.begin(&call, Ticks::now(), Ticks::now());
+        ring.begin(&call, Enqueued::now(), Ticks::now());
     }
 
     #[test]

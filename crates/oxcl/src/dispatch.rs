@@ -13,7 +13,7 @@ use oxcl_engine::host::HostExecutor;
 use oxcl_engine::p2p::{Direction, PointToPoint, Transfer};
 use oxcl_engine::wait::Patience;
 use oxcl_engine::{Completion, Context, Work};
-use oxcl_trace::Ticks;
+use oxcl_trace::{Enqueued, Ticks};
 
 use crate::backend::Runner;
 use crate::backend::device::Devices;
@@ -36,7 +36,7 @@ type Body = Box<dyn FnOnce(&mut Turn<'_>) -> Result<()> + Send>;
 pub(crate) struct Job {
     run: Body,
     options: Options,
-    enqueued: Ticks,
+    enqueued: Enqueued,
     done: Arc<Completion>,
 }
 
@@ -61,7 +61,7 @@ pub(crate) struct Turn<'a> {
     ticket: Ticket<'a, Job>,
     pub patience: Patience,
     /// When the call was made, if it has had to wait since.
-    enqueued: Option<Ticks>,
+    enqueued: Option<Enqueued>,
     /// Taken by a runner that finishes the call later.
     done: Option<Arc<Completion>>,
 }
@@ -81,8 +81,8 @@ impl Turn<'_> {
         let context = &*self.dispatcher.context;
         context.health.result()?;
         call.seq = self.seq();
-        let now = Ticks::now();
-        context.collectives.begin(&call, self.enqueued.unwrap_or(now), now);
+        let now = Enqueued::now();
+        context.collectives.begin(&call, self.enqueued.unwrap_or(now), now.at);
         let value = run(self).map_err(|cause| context.health.fail(Some(call), cause))?;
         context.collectives.end(Ticks::now());
         Ok(value)
@@ -204,7 +204,7 @@ impl Dispatcher {
     pub fn turn(&self, options: &Options) -> Turn<'_> {
         let (patience, mut enqueued) = (self.patience(options), None);
         let ticket = self.queue.enter(|| {
-            enqueued.get_or_insert_with(Ticks::now);
+            enqueued.get_or_insert_with(Enqueued::now);
             patience.look_up(&self.context)
         });
         Turn { dispatcher: self, runners: lock(&self.runners), ticket, patience, enqueued, done: None }
@@ -264,7 +264,7 @@ impl Dispatcher {
         done: Arc<Completion>,
         run: Body,
     ) -> Result<Option<u64>> {
-        let job = Job { run, options, enqueued: Ticks::now(), done };
+        let job = Job { run, options, enqueued: Enqueued::now(), done };
         if at_once {
             job.finish(self.turn(&options));
             return Ok(None);

@@ -54,5 +54,19 @@ pub mod store {
     pub use oxcl_store::{ServerOptions, Store, StoreOptions, StoreServer, TcpStore};
 }
 
+/// What the program says about its training run. It is one per process, and appears in call records and errors.
+///
+/// ```
+/// oxcl::training::set_job("char-model")?;
+/// oxcl::training::set_step(7);
+/// let comm = oxcl::Communicator::from_env()?;
+/// comm.barrier()?;
+/// assert_eq!(comm.recent_calls()[0].training.to_string(), r#"job "char-model", step 7"#);
+/// # Ok::<(), oxcl::Error>(())
+/// ```
+pub mod training {
+    pub use oxcl_trace::training::{Training, clear, current, set_field, set_job, set_step};
+}
+
 /// This release of oxcl.
 pub const VERSION: &str = env!("CARGO_PKG_VERSION");

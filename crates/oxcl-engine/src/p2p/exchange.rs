@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use oxcl_core::{CallKind, Cause, Protocol, Result, Signature};
-use oxcl_trace::Ticks;
+use oxcl_trace::{Enqueued, Ticks};
 use oxcl_transport::{Doorbell, Lane, Link, LinkError, Links, Message};
 
 use super::frame::{Frame, Kind};
@@ -26,7 +26,7 @@ pub(super) type Failure = (Option<Signature>, Cause);
 pub(super) struct Operation {
     transfer: Transfer,
     done: Arc<Completion>,
-    enqueued: Ticks,
+    enqueued: Enqueued,
     /// Since when it has made no progress, counted from the first sleep after it.
     stalled: Option<Instant>,
     seq: u64,
@@ -35,7 +35,7 @@ pub(super) struct Operation {
 
 impl Operation {
     pub fn new(transfer: Transfer, done: Arc<Completion>) -> Self {
-        Self { transfer, done, enqueued: Ticks::now(), stalled: None, seq: 0, moved: 0 }
+        Self { transfer, done, enqueued: Enqueued::now(), stalled: None, seq: 0, moved: 0 }
     }
 
     fn bytes(&self) -> usize {
@@ -393,7 +393,7 @@ impl Exchange {
         let Ledger { context, finished, outstanding, .. } = &mut self.ledger;
         for operation in finished.drain(..) {
             *outstanding -= 1;
-            context.transfers.begin(&operation.signature(), operation.enqueued, operation.enqueued);
+            context.transfers.begin(&operation.signature(), operation.enqueued, operation.enqueued.at);
             context.transfers.end(Ticks::now());
             operation.done.finish(Ok(Status { source: operation.peer().filter(|_| !operation.is_send()) }));
         }

@@ -5,6 +5,7 @@ mod collectives;
 mod numbers;
 mod refusals;
 mod subgroups;
+mod training;
 mod transfers;
 
 use oxcl::Communicator;
@@ -39,6 +40,7 @@ fn main() {
     numbers::register(&mut suite);
     refusals::register(&mut suite);
     subgroups::register(&mut suite);
+    training::register(&mut suite);
     transfers::register(&mut suite);
     suite.run()
 }
