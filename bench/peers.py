@@ -122,7 +122,10 @@ class Mpich(Mpi):
         if job.transport != "shm":
             return {}
         found: dict[str, Settings] = {"single copy": {"MPIR_CVAR_CH4_CMA_ENABLE": "1"}}
-        found["64 KiB cells"] = {"MPIR_CVAR_CH4_SHM_POSIX_IQUEUE_CELL_SIZE": "65536"}
+        found["64 KiB cells"] = {
+            "MPIR_CVAR_CH4_SHM_POSIX_IQUEUE_CELL_SIZE": "65536",
+            "MPIR_CVAR_CH4_PACK_BUFFER_SIZE": "65536",
+        }
         call = {"all-reduce": "ALLREDUCE", "broadcast": "BCAST", "reduce": "REDUCE", "barrier": "BARRIER"}
         if job.op in call:
             found["release-gather"] = {

@@ -117,6 +117,6 @@ def summary(ours: Entrant, theirs: Sequence[Entrant]) -> str:
         chosen = (f"{report.size(size)}, {fastest(entrants, size).settings}" for size in ours.sizes)
         notes.append(f"- {peer.name}'s best settings: {'; '.join(chosen)}.")
     ratios = [peer / own for peer, own in zip(best(theirs), best([ours]), strict=True)]
-    rows.append(["Better MPI / oxcl", *(f"{ratio:.2f}x" for ratio in [*ratios, geometric_mean(ratios)])])
+    rows.append(["Better MPI / oxcl", *(f"{ratio:#.3g}x" for ratio in [*ratios, geometric_mean(ratios)])])
     header = ["", *map(report.size, ours.sizes), "Geometric mean"]
     return "\n".join([report.table(header, rows), "", *notes])

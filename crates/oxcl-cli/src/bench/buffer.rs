@@ -2,10 +2,8 @@
 
 #![allow(unsafe_code)]
 
-use std::sync::Arc;
-
+use oxcl::cuda::{DeviceBuffer, Stream};
 use oxcl::{Communicator, DataType, Error, Memory, RawBuffer};
-use oxcl_cuda::{Allocation, OwnedStream};
 
 use super::values;
 use crate::{Device, Result};
@@ -13,16 +11,15 @@ use crate::{Device, Result};
 /// Where buffers are made.
 pub enum Place {
     Host,
-    Gpu(Arc<OwnedStream>),
+    Gpu(Stream),
 }
 
 impl Place {
     pub fn new(device: Device, comm: &Communicator) -> Result<Self> {
-        if device == Device::Cpu {
-            return Ok(Self::Host);
-        }
-        let gpu = oxcl_cuda::Device::open(comm.local_rank() % oxcl_cuda::Device::count()?)?;
-        Ok(Self::Gpu(Arc::new(OwnedStream::new(gpu)?)))
+        Ok(match device {
+            Device::Cpu => Self::Host,
+            Device::Cuda => Self::Gpu(Stream::for_rank(comm)?),
+        })
     }
 
     /// Waits for the calls that have only been queued.
@@ -38,7 +35,7 @@ pub struct Buffer {
     dtype: DataType,
     /// The buffer, from a plain `malloc`; or the host's copy of it.
     host: Vec<u8>,
-    gpu: Option<Allocation>,
+    gpu: Option<DeviceBuffer<u8>>,
 }
 
 impl Buffer {
@@ -50,12 +47,10 @@ impl Buffer {
         host.try_reserve_exact(bytes).map_err(no_room)?;
         host.resize(bytes, u8::MAX);
         let gpu = match place {
-            Place::Gpu(stream) => Some(Allocation::new(stream.clone(), bytes.max(1))?),
+            Place::Gpu(stream) => Some(DeviceBuffer::from_slice(stream, &host)?),
             Place::Host => None,
         };
-        let mut buffer = Self { dtype, host, gpu };
-        buffer.copy(Toward::Gpu)?;
-        Ok(buffer)
+        Ok(Self { dtype, host, gpu })
     }
 
     pub fn bytes(&self) -> usize {
@@ -65,11 +60,16 @@ impl Buffer {
     /// Repeats `period` through the buffer.
     pub fn fill(&mut self, period: &[u8]) -> Result {
         values::fill(&mut self.host, period);
-        self.copy(Toward::Gpu)
+        if let Some(gpu) = &mut self.gpu {
+            gpu.copy_from_slice(&self.host)?;
+        }
+        Ok(())
     }
 
     pub fn read(&mut self) -> Result<&[u8]> {
-        self.copy(Toward::Host)?;
+        if let Some(gpu) = &self.gpu {
+            gpu.copy_to_slice(&mut self.host)?;
+        }
         Ok(&self.host)
     }
 
@@ -78,27 +78,10 @@ impl Buffer {
     /// next used or dropped.
     pub unsafe fn lend(&mut self) -> RawBuffer {
         let (data, memory) = match &self.gpu {
-            Some(gpu) => (gpu.address() as *mut u8, Memory::Device { stream: gpu.stream().raw() as usize }),
+            Some(gpu) => (gpu.as_ptr(), Memory::Device { stream: gpu.stream().as_raw() as usize }),
             None => (self.host.as_mut_ptr(), Memory::Host),
         };
         // SAFETY: the caller keeps the memory alive and to itself, and GPU memory is freed in stream order.
         unsafe { RawBuffer::new(data, self.host.len() / self.dtype.size(), self.dtype, memory) }
     }
-
-    fn copy(&mut self, toward: Toward) -> Result {
-        let Some(gpu) = self.gpu.as_ref().filter(|_| !self.host.is_empty()) else { return Ok(()) };
-        let host = self.host.as_mut_ptr() as u64;
-        let (to, from) = match toward {
-            Toward::Gpu => (gpu.address(), host),
-            Toward::Host => (host, gpu.address()),
-        };
-        // SAFETY: both hold this many bytes, and stay borrowed until the stream has made the copy.
-        unsafe { gpu.stream().copy(to, from, self.host.len()) }?;
-        Ok(gpu.stream().synchronize()?)
-    }
-}
-
-enum Toward {
-    Gpu,
-    Host,
 }

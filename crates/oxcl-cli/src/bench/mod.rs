@@ -126,7 +126,7 @@ impl Args {
         }
         self.reduce_op().check(self.dtype).map_err(|error| Failure::Usage(error.to_string()))?;
         if self.device == Device::Cuda {
-            oxcl_cuda::Device::count()?;
+            oxcl::cuda::device_count()?;
         }
         self.backend.map(oxcl::availability).transpose()?;
         Ok(())

@@ -77,7 +77,10 @@ impl<'a> Workload<'a> {
             }
         }
         self.place.settle()?;
-        Ok(start.elapsed())
+        let elapsed = start.elapsed();
+        // A call that failed on the GPU has not said so yet.
+        comm.check()?;
+        Ok(elapsed)
     }
 }
 
