@@ -31,6 +31,7 @@ mod persistent;
 mod planner;
 mod queue;
 mod shorthand;
+mod sparse;
 mod subgroups;
 
 pub use backend::availability;
@@ -48,6 +49,7 @@ pub use oxcl_store::UniqueId;
 pub use oxcl_trace::CallRecord;
 pub use pending::Pending;
 pub use persistent::Persistent;
+pub use sparse::{Rows, SparseCall};
 
 /// The key-value store through which ranks find each other. It speaks PyTorch's TCPStore protocol.
 pub mod store {

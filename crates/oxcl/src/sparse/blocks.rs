@@ -1,0 +1,90 @@
+//! Where blocks lie, what they cover together, and how they map into a packed buffer. No data is touched here.
+//!
+//! Places are counted in *units*: elements for a dense output, rows for [`Rows`](super::Rows).
+
+/// The units from the first number up to, but not including, the second.
+pub(super) type Run = [usize; 2];
+
+/// The units in `runs`, which are apart.
+pub(super) fn covered(runs: &[Run]) -> usize {
+    runs.iter().map(|[start, end]| end - start).sum()
+}
+
+/// Joins the runs that overlap or touch, in a list that is sorted by start.
+pub(super) fn join(runs: &mut Vec<Run>) {
+    runs.dedup_by(|next, run| {
+        let touches = next[0] <= run[1];
+        if touches {
+            run[1] = run[1].max(next[1]);
+        }
+        touches
+    });
+}
+
+/// A stretch of the packed buffer that the same blocks cover throughout, in elements.
+pub(super) struct Piece<'a> {
+    pub target: usize,
+    pub len: usize,
+    /// Where it starts in the values, for each of those blocks in the order given.
+    pub sources: &'a [usize],
+}
+
+/// One rank's blocks.
+pub(super) struct Blocks {
+    /// Each block's first unit and its number, sorted.
+    starts: Vec<(usize, usize)>,
+    /// Units per block.
+    length: usize,
+    /// Elements per unit.
+    unit: usize,
+}
+
+impl Blocks {
+    pub fn new(mut starts: Vec<(usize, usize)>, length: usize, unit: usize) -> Self {
+        if length == 0 {
+            starts.clear();
+        }
+        starts.sort_unstable_by_key(|&(start, _)| start);
+        Self { starts, length, unit }
+    }
+
+    /// What they cover, as sorted runs that do not touch.
+    pub fn runs(&self) -> Vec<Run> {
+        let mut runs = self.starts.iter().map(|&(start, _)| [start, start + self.length]).collect();
+        join(&mut runs);
+        runs
+    }
+
+    /// Visits their pieces in ascending order, for a buffer that holds the runs of `union` one after another.
+    ///
+    /// The union covers every block.
+    pub fn pieces(&self, union: &[Run], mut visit: impl FnMut(Piece<'_>)) {
+        let Self { starts, length, unit } = self;
+        // All blocks are equally long, so those that cover `at` are neighbours in `starts`.
+        let (mut first, mut last, mut at) = (0, 0, 0);
+        let (mut run, mut packed) = (0, 0);
+        let mut sources = Vec::new();
+        while first < starts.len() {
+            at = starts[first].0.max(at);
+            while last < starts.len() && starts[last].0 <= at {
+                last += 1;
+            }
+            let end = (starts[first].0 + length).min(starts.get(last).map_or(usize::MAX, |next| next.0));
+            while union[run][1] <= at {
+                packed += union[run][1] - union[run][0];
+                run += 1;
+            }
+            sources.clear();
+            sources.extend(
+                starts[first..last].iter().map(|(start, block)| (block * length + (at - start)) * unit),
+            );
+            sources.sort_unstable();
+            let target = (packed + (at - union[run][0])) * unit;
+            visit(Piece { target, len: (end - at) * unit, sources: &sources });
+            at = end;
+            while first < last && starts[first].0 + length <= at {
+                first += 1;
+            }
+        }
+    }
+}

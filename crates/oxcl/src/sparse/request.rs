@@ -1,0 +1,170 @@
+//! Checks a sparse call's arguments, and takes a checked call through its steps.
+
+use std::ptr::NonNull;
+
+use super::blocks::{self, Blocks};
+use super::{Rows, agree, host, with_room};
+use crate::call::{Options, Request};
+use crate::dispatch::{Dispatcher, Turn};
+use crate::{Call, CallKind, Cause, DataType, Error, Memory, OpKind, RawBuffer, ReduceOp, Result, Signature};
+
+/// Where the sum goes.
+#[derive(Clone, Copy)]
+pub(super) enum Output {
+    Dense(RawBuffer),
+    Rows(NonNull<Rows>),
+}
+
+// SAFETY: the pointer stands for an exclusive borrow of `Rows`, which is `Send`.
+unsafe impl Send for Output {}
+
+/// The values, their offsets or indices, and the output.
+pub(super) type Arguments = (RawBuffer, RawBuffer, Output);
+
+/// A sparse call that this rank can make.
+pub(super) struct SparseRequest {
+    values: RawBuffer,
+    /// Each block's offset or index, and its number.
+    starts: Vec<(usize, usize)>,
+    length: usize,
+    output: Output,
+    options: Options,
+}
+
+fn check_types(values: RawBuffer, places: RawBuffer, length: usize) -> Result<()> {
+    if matches!(values.dtype, DataType::F8E4M3 | DataType::F8E5M2) {
+        return Err(Error::invalid(format!("a sparse all-reduce does not take {}", values.dtype)));
+    }
+    if places.dtype != DataType::I64 {
+        return Err(Error::invalid(format!("offsets and indices must be i64, not {}", places.dtype)));
+    }
+    if places.count.checked_mul(length) != Some(values.count) {
+        let (blocks, count) = (places.count, values.count);
+        return Err(Error::invalid(format!(
+            "there are {count} values, which is not {blocks} blocks of {length}"
+        )));
+    }
+    if places.memory != Memory::Host && places.memory != values.memory {
+        return Err(Error::invalid(
+            "offsets and indices must be in host memory, or on the values' CUDA stream",
+        ));
+    }
+    Ok(())
+}
+
+fn check_output(values: RawBuffer, output: RawBuffer) -> Result<()> {
+    if values.dtype != output.dtype {
+        return Err(Error::invalid(format!(
+            "the values are {}, but the output {}",
+            values.dtype, output.dtype
+        )));
+    }
+    if values.memory != output.memory {
+        return Err(Error::invalid(
+            "the values and output must both be in host memory, or on one CUDA stream",
+        ));
+    }
+    if values.count > output.count {
+        let (count, room) = (values.count, output.count);
+        return Err(Error::invalid(format!(
+            "the blocks have {count} elements, more than the output's {room}"
+        )));
+    }
+    let end = |buffer: RawBuffer| buffer.data.addr() + buffer.count * buffer.dtype.size();
+    if values.data.addr().max(output.data.addr()) < end(values).min(end(output)) {
+        return Err(Error::invalid(
+            "the values and output overlap, but a sparse all-reduce cannot be in place",
+        ));
+    }
+    Ok(())
+}
+
+/// Where `block` starts, if `place` puts all of it within the output.
+#[inline]
+fn start(block: usize, place: i64, length: usize, output: Output) -> Result<usize> {
+    match (usize::try_from(place), output) {
+        (Ok(index), Output::Rows(_)) => Ok(index),
+        (Ok(offset), Output::Dense(output)) if offset <= output.count - length => Ok(offset),
+        (_, Output::Rows(_)) => Err(Error::invalid(format!("row {block} has a negative index, {place}"))),
+        (_, Output::Dense(RawBuffer { count, .. })) => Err(Error::invalid(format!(
+            "block {block} ({length} elements at offset {place}) is out of range: the output has {count} elements"
+        ))),
+    }
+}
+
+impl SparseRequest {
+    /// Refuses a call that this rank cannot make. Nothing has changed by then.
+    ///
+    /// # Safety
+    /// The buffers are as [`RawBuffer::new`] requires, and nothing else uses the rows, while the request exists.
+    pub unsafe fn new(
+        dispatcher: &Dispatcher,
+        (values, places, output): Arguments,
+        length: usize,
+        options: Options,
+    ) -> Result<Self> {
+        let mut sum = Call::all_reduce(values, ReduceOp::Sum).spec;
+        sum.options = options;
+        dispatcher.check(&sum, [values; 2])?;
+        check_types(values, places, length)?;
+        let is_memory = |buffer| Request::new(&sum, [buffer; 2], 0, 1).map(drop);
+        is_memory(places)?;
+        if let Output::Dense(output) = output {
+            is_memory(output)?;
+            check_output(values, output)?;
+        }
+        if values.memory != Memory::Host {
+            return Err(Error::invalid("a sparse all-reduce takes only host memory"));
+        }
+        let mut starts = with_room(places.count)?;
+        for block in 0..places.count {
+            // SAFETY: the caller vouches for `places`, which holds this many `i64`.
+            let place = unsafe { places.data.cast::<i64>().add(block).read_unaligned() };
+            starts.push((start(block, place, length, output)?, block));
+        }
+        Ok(Self { values, starts, length, output, options })
+    }
+
+    pub fn is_on_device(&self) -> bool {
+        self.values.memory != Memory::Host
+    }
+
+    /// Makes the call as the collective of `turn`.
+    pub fn run(self, turn: &mut Turn<'_>) -> Result<()> {
+        let count = if let Output::Dense(output) = self.output { output.count } else { self.length };
+        let mut call = Signature::new(CallKind::SparseAllReduce, self.values.dtype, count as u64);
+        (call.op, call.device, call.algorithm) =
+            (Some(OpKind::Sum), self.is_on_device(), self.options.algorithm);
+        turn.record(call, |turn| match self.output {
+            Output::Dense(output) => self.sum_into(turn, call, output),
+            // SAFETY: the caller of `new` vouches that nothing else uses the rows.
+            Output::Rows(mut rows) => self.sum_rows(turn, call, unsafe { rows.as_mut() }),
+        })
+    }
+
+    fn sum_into(self, turn: &mut Turn<'_>, call: Signature, output: RawBuffer) -> Result<(), Cause> {
+        let blocks = Blocks::new(self.starts, self.length, 1);
+        let union = agree::elements(turn, call, || blocks.runs())?;
+        // The start of the output serves as the packed buffer, so the values need no memory of their own.
+        let packed = RawBuffer { count: blocks::covered(&union), ..output };
+        // SAFETY: `new` checked both buffers and every offset, and the union lies within the output.
+        unsafe { host::pack(&blocks, self.values, &union, packed) };
+        agree::step(turn, Call::all_reduce(packed, ReduceOp::Sum), self.options)?;
+        // SAFETY: as above.
+        unsafe { host::spread(&union, output) };
+        Ok(())
+    }
+
+    fn sum_rows(self, turn: &mut Turn<'_>, call: Signature, rows: &mut Rows) -> Result<(), Cause> {
+        let blocks = Blocks::new(self.starts, 1, self.length);
+        let union = agree::rows(turn, call, &blocks.runs())?;
+        let rank = turn.dispatcher.context.rank();
+        let packed =
+            rows.prepare(&union, self.length, self.values).map_err(|error| Cause::broken(rank, error))?;
+        // SAFETY: `new` checked the values, and `packed` was just made for the union.
+        unsafe { host::pack(&blocks, self.values, &union, packed) };
+        agree::step(turn, Call::all_reduce(packed, ReduceOp::Sum), self.options)?;
+        rows.finish(&union, packed);
+        Ok(())
+    }
+}
