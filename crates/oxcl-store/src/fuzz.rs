@@ -157,7 +157,19 @@ fn a_damaged_message_never_makes_a_wrong_roster() {
         let store = Damaging(store, Mutex::new((Rng::with_seed(seed), seed as isize % 12)));
         let rank = |rank: usize, round: u8| {
             let (card, timeout) = (Ok(vec![rank as u8, round]), Duration::from_secs(2));
-            join(&store, &JoinRequest { rank, world_size: 2, card, agreed: vec![], secret: None, timeout })
+            join(
+                &store,
+                &JoinRequest {
+                    rank,
+                    world_size: 2,
+                    card,
+                    agreed: vec![],
+                    secret: None,
+                    timeout,
+                    name: None,
+                    fixed_ranks: false,
+                },
+            )
         };
         let mut failures = 0;
         for round in 0..2 {

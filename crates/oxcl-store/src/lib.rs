@@ -5,6 +5,7 @@
 mod auth;
 mod client;
 mod deadline;
+mod interfaces;
 mod join;
 mod launch;
 mod meeting;
@@ -15,6 +16,7 @@ mod unique_id;
 mod wire;
 
 pub use client::{StoreOptions, TcpStore};
+pub use interfaces::own_addresses;
 pub use join::{JoinRequest, Roster, join};
 pub use launch::Launch;
 pub use meeting::Meeting;

@@ -62,15 +62,21 @@ pub fn route_to(host: &str, port: u16) -> Option<IpAddr> {
     })
 }
 
-/// The addresses that another machine might reach this one at, the likeliest first.
-pub fn own_addresses() -> io::Result<Vec<IpAddr>> {
-    let mut interfaces = if_addrs::get_if_addrs()?;
-    interfaces.retain(|interface| !interface.is_loopback() && !interface.is_link_local());
-    interfaces.sort_by_key(|interface| {
-        let bridge = ["docker", "br-", "virbr", "cni"].iter().any(|name| interface.name.starts_with(name));
-        (!interface.is_oper_up(), bridge, interface.ip().is_ipv6())
-    });
-    Ok(interfaces.iter().map(if_addrs::Interface::ip).collect())
+/// The addresses that a peer could dial, with their interfaces' names. Interfaces that are down come last.
+pub fn interfaces() -> io::Result<Vec<(String, IpAddr)>> {
+    let mut all = if_addrs::get_if_addrs()?;
+    // An IPv6 link-local address means nothing without a scope, which differs from host to host.
+    all.retain(|each| !matches!(each.ip(), IpAddr::V6(ip) if ip.is_unicast_link_local()));
+    all.sort_by_key(|each| !each.is_oper_up());
+    Ok(all.into_iter().map(|each| (each.name.clone(), each.ip())).collect())
+}
+
+/// Whether `host` resolves, and only to addresses that this machine does not have.
+pub fn is_elsewhere(host: &str) -> bool {
+    let foreign = |address: &SocketAddr| {
+        UdpSocket::bind(address).is_err_and(|error| error.kind() == io::ErrorKind::AddrNotAvailable)
+    };
+    resolve(host, 0).is_ok_and(|addresses| addresses.iter().all(foreign))
 }
 
 /// Whether the process or the system has run out of descriptors.

@@ -5,12 +5,13 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::sync::Arc;
 use std::time::Duration;
 
+use oxcl_core::settings::{Config, Hints};
 use oxcl_core::{Error, Result};
 use sha2::{Digest, Sha256};
 
 use crate::auth::{self, Nonce};
 use crate::join::this_process;
-use crate::{Meeting, ServerOptions, StoreOptions, StoreServer, TcpStore, net};
+use crate::{Meeting, ServerOptions, StoreOptions, StoreServer, TcpStore, net, own_addresses};
 
 const MAGIC: &[u8; 6] = b"oxcl\0\x01";
 const MAX_ADDRESSES: usize = 5;
@@ -32,8 +33,11 @@ impl UniqueId {
 
     /// Starts a store in this process, on all interfaces. The process need not be a rank, but must live until
     /// the group has formed. The store stops once it has been opened and everyone has dropped it.
+    ///
+    /// The id holds addresses of the interfaces that `NCCL_SOCKET_IFNAME` and its synonyms allow.
     pub fn generate() -> Result<Self> {
-        let addresses = net::own_addresses().map_err(|error| Error::system("list interfaces", &error))?;
+        let mut addresses = own_addresses(&Config::capture(&Hints::default())?, None)?;
+        addresses.retain(|ip| !ip.is_loopback());
         if addresses.is_empty() { Self::generate_loopback() } else { Self::generate_at(&addresses) }
     }
 

@@ -31,6 +31,16 @@ impl Card {
         self.port
     }
 
+    /// Whether the rank listens on loopback alone.
+    pub fn is_on_loopback(&self) -> bool {
+        self.addresses.iter().all(IpAddr::is_loopback)
+    }
+
+    /// Whether the two ranks have the same loopback, whichever hosts they count as being on.
+    pub fn shares_network_with(&self, other: &Self) -> bool {
+        self.network == other.network
+    }
+
     /// The ways from this rank to `peer`, best first.
     pub(crate) fn routes_to(&self, peer: &Self, transport: Option<Transport>) -> Vec<Address> {
         let mut routes = Vec::new();
@@ -38,11 +48,11 @@ impl Card {
             routes.push(Address::Local(peer.local_name));
         }
         if transport != Some(Transport::Shm) {
-            let mut addresses = peer.addresses.clone();
-            if self.network != peer.network && !addresses.iter().all(IpAddr::is_loopback) {
-                // Loopback, and any address that this host has too, would lead back here.
-                addresses.retain(|ip| !ip.is_loopback());
-                addresses.sort_by_key(|ip| self.addresses.contains(ip));
+            // From another host, loopback and any address that this host has too would lead back here.
+            let elsewhere = |ip: &&IpAddr| !ip.is_loopback() && !self.addresses.contains(ip);
+            let mut addresses: Vec<_> = peer.addresses.iter().filter(elsewhere).copied().collect();
+            if addresses.is_empty() {
+                addresses.clone_from(&peer.addresses);
             }
             routes.extend(addresses.into_iter().map(|ip| Address::Tcp(SocketAddr::new(ip, peer.port))));
         }
@@ -61,10 +71,9 @@ impl Listener {
     /// Listens on loopback alone, or on all interfaces. `route_to_store` is the address that peers try first.
     pub fn bind(config: &Config, loopback_only: bool, route_to_store: Option<IpAddr>) -> Result<Self> {
         let refused = |error| Error::system("listen for peers", &error);
-        let filter = config.get(&settings::INTERFACES);
         let mut addresses = Vec::new();
-        if !loopback_only || filter.is_some() {
-            addresses = crate::address::rank(os::interfaces()?, filter.as_deref(), route_to_store)?;
+        if !loopback_only || config.get(&settings::INTERFACES).is_some() {
+            addresses = oxcl_store::own_addresses(config, route_to_store)?;
         }
         let loopback_only = loopback_only || addresses.iter().all(IpAddr::is_loopback);
         let choices: [IpAddr; 2] = match loopback_only {
@@ -85,7 +94,8 @@ impl Listener {
         let card = Card {
             kernel: digest([os::kernel_id().as_bytes()]),
             network: digest([network.as_bytes()]),
-            host: config.get(&settings::HOST_ID).unwrap_or(network),
+            // Virtual machines restored from one snapshot have equal boot ids, so the name counts too.
+            host: config.get(&settings::HOST_ID).unwrap_or_else(|| format!("{}/{network}", os::host_name())),
             cores: Cores::of_this_thread(),
             local_name,
             port: tcp.port().map_err(refused)?,

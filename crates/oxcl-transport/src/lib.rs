@@ -6,7 +6,6 @@
 //!
 //! This crate is internal to oxcl and may change in any release. Use the `oxcl` crate.
 
-mod address;
 mod card;
 mod link;
 mod links;

@@ -4,12 +4,17 @@ use std::sync::Arc;
 use std::thread::JoinHandle;
 use std::time::Duration;
 
-use oxcl_core::MAX_RANKS;
 use oxcl_core::settings::{self, Config, Hints};
+use oxcl_core::{MAX_RANKS, Ranks};
 use oxcl_store::{JoinRequest, Launch, Meeting, Store};
-use oxcl_transport::{Card, Listener, Peers, WIRE_VERSION};
+use oxcl_transport::{Card, Doorbell, Listener, Peers, WIRE_VERSION};
 
 use crate::{Backend, Communicator, Error, Result, Transport, UniqueId};
+
+/// How long a rank whose own settings are wrong looks for the others, to tell them.
+const COURTESY: Duration = Duration::from_secs(5);
+/// Descriptors that a rank must have to spare when it joins, for its threads and first links.
+const HEADROOM: usize = 12;
 
 /// What a communicator keeps from the start of its job, and hands on to those made from it.
 #[derive(Clone)]
@@ -47,6 +52,7 @@ pub struct Builder {
     rank: Option<(usize, usize)>,
     local_rank: Option<usize>,
     place: Place,
+    name: Option<String>,
     loopback_only: bool,
     first_seq: u64,
     hints: Vec<(String, String)>,
@@ -95,6 +101,14 @@ impl Builder {
         Self { place: Place::Store(store), ..self }
     }
 
+    /// Joins only ranks that give the same name, of up to 256 bytes.
+    ///
+    /// Communicators that meet in one place need names to be made at the same time. Without, all ranks must
+    /// make them one after another, in the same order.
+    pub fn name(self, name: impl Into<String>) -> Self {
+        Self { name: Some(name.into()), ..self }
+    }
+
     /// Listens on loopback alone. That is automatic where the store's address is known to be loopback.
     pub fn loopback_only(self) -> Self {
         Self { loopback_only: true, ..self }
@@ -134,20 +148,26 @@ impl Builder {
 
     /// Waits for all ranks to join.
     pub fn build(self) -> Result<Communicator> {
-        let mut hints = Hints::default();
-        self.hints.iter().try_for_each(|(key, value)| hints.set(key, value))?;
-        let config = Config::capture(&hints)?;
-        let launch = self.launch()?;
+        let (config, refusal) = self.configure()?;
+        let own_first = |error| refusal.clone().unwrap_or(error);
+        let launch = self.launch().map_err(own_first)?;
         let (rank, world_size) = (launch.rank, launch.world_size);
-        let meeting = if world_size > 1 { Some(self.meet(&launch, &config)?) } else { None };
-        let listener = listen(&config, self.loopback_only, meeting.as_ref());
+        let timeout = config.get(&settings::TIMEOUT);
+        let timeout = if refusal.is_some() { timeout.min(COURTESY) } else { timeout };
+        let meeting = (world_size > 1).then(|| self.meet(&launch, &config, timeout));
+        let meeting = meeting.transpose().map_err(own_first)?;
+        let listener = refusal.map_or_else(|| listen(&config, self.loopback_only, meeting.as_ref()), Err);
         let (listener, cards, key, store) = match meeting {
-            Some(Meeting { store, .. }) => {
-                let roster = oxcl_store::join(&*store, &join_request(&launch, &config, &listener));
+            Some(Meeting { store, loopback, .. }) => {
+                let roster = oxcl_store::join(&*store, &self.join_request(&launch, &config, &listener));
                 // What is wrong here says more than what the others made of it.
-                let (listener, roster) = (listener?, roster?);
+                let (listener, roster) = (listener?, roster.map_err(|error| launch.explain(error))?);
                 let cards = roster.cards.iter().enumerate().map(|(rank, card)| read_card(rank, card));
-                (listener, cards.collect::<Result<Vec<_>>>()?, roster.job_key, Some((store, roster.prefix)))
+                let cards = cards.collect::<Result<Vec<_>>>()?;
+                if !loopback {
+                    check_reach(&cards)?;
+                }
+                (listener, cards, roster.job_key, Some((store, roster.prefix)))
             }
             None => {
                 let listener = listener?;
@@ -159,6 +179,27 @@ impl Builder {
         let local_rank = self.local_rank.or(launch.local_rank).unwrap_or_else(place_on_host);
         let peers = Peers::new(listener, rank, cards, key, &config)?;
         Communicator::new(peers, config, Origin { store, local_rank, first_seq: self.first_seq })
+    }
+
+    /// The settings, and the first that was refused. That one has its default, so that the others can be told.
+    fn configure(&self) -> Result<(Config, Option<Error>)> {
+        let (mut hints, mut refusal) = (Hints::default(), None);
+        for (key, value) in &self.hints {
+            refusal = refusal.or(hints.set(key, value).err());
+        }
+        loop {
+            let error = match Config::capture(&hints) {
+                Ok(config) => return Ok((config, refusal)),
+                Err(error) => error,
+            };
+            let Error::Setting { name, .. } = &error else { return Err(error) };
+            let spec = settings::all().find(|spec| spec.variables.contains(&name.as_str()));
+            match spec {
+                Some(spec) if hints.get(spec.hint)?.is_none() => hints.set(spec.hint, spec.default)?,
+                _ => return Err(error),
+            }
+            refusal.get_or_insert(error);
+        }
     }
 
     fn launch(&self) -> Result<Launch> {
@@ -186,8 +227,34 @@ impl Builder {
         }
     }
 
-    fn meet(&self, launch: &Launch, config: &Config) -> Result<Meeting> {
-        let timeout = config.get(&settings::TIMEOUT);
+    fn join_request(&self, launch: &Launch, config: &Config, listener: &Result<Listener>) -> JoinRequest {
+        let card = listener.as_ref().map_err(Error::to_string);
+        let card =
+            card.and_then(|listener| postcard::to_stdvec(listener.card()).map_err(|error| error.to_string()));
+        // Schedules and their choice may change in any release, so the ranks must run the same one.
+        let version = format!("{} (protocol {WIRE_VERSION})", crate::VERSION);
+        let shared = config.shared().map(|(name, value, text)| (name.to_owned(), value, text.to_owned()));
+        JoinRequest {
+            rank: launch.rank,
+            world_size: launch.world_size,
+            card,
+            agreed: [("the version of oxcl".to_owned(), version.clone(), version)]
+                .into_iter()
+                .chain(shared)
+                .collect(),
+            secret: config.get(&settings::SECRET),
+            timeout: config.get(&settings::TIMEOUT),
+            name: self.name.clone(),
+            // At an address or a store that the program names, it may well bring in other ranks later.
+            fixed_ranks: match self.place {
+                Place::Environment => self.rank.is_none() && !launch.store_is_external,
+                Place::Id(_) => true,
+                Place::Address(_) | Place::Store(_) => false,
+            },
+        }
+    }
+
+    fn meet(&self, launch: &Launch, config: &Config, timeout: Duration) -> Result<Meeting> {
         match &self.place {
             Place::Environment | Place::Address(_) => {
                 launch.open_store(config.get(&settings::SECRET).as_deref(), timeout)
@@ -202,27 +269,23 @@ impl Builder {
 fn listen(config: &Config, loopback_only: bool, meeting: Option<&Meeting>) -> Result<Listener> {
     config.get(&settings::BACKEND).map(|backend| crate::backend::probe(backend, config)).transpose()?;
     let loopback_only = loopback_only || meeting.is_none_or(|meeting| meeting.loopback);
-    Listener::bind(config, loopback_only, meeting.and_then(|meeting| meeting.local_ip))
+    let listener = Listener::bind(config, loopback_only, meeting.and_then(|meeting| meeting.local_ip))?;
+    drop((0..HEADROOM).map(|_| Doorbell::new()).collect::<Result<Vec<_>>>()?);
+    Ok(listener)
 }
 
-fn join_request(launch: &Launch, config: &Config, listener: &Result<Listener>) -> JoinRequest {
-    let card = listener.as_ref().map_err(Error::to_string);
-    let card =
-        card.and_then(|listener| postcard::to_stdvec(listener.card()).map_err(|error| error.to_string()));
-    // Schedules and their choice may change in any release, so the ranks must run the same one.
-    let version = format!("{} (protocol {WIRE_VERSION})", crate::VERSION);
-    let shared = config.shared().map(|(name, value, text)| (name.to_owned(), value, text.to_owned()));
-    JoinRequest {
-        rank: launch.rank,
-        world_size: launch.world_size,
-        card,
-        agreed: [("the version of oxcl".to_owned(), version.clone(), version)]
-            .into_iter()
-            .chain(shared)
-            .collect(),
-        secret: config.get(&settings::SECRET),
-        timeout: config.get(&settings::TIMEOUT),
+/// Refuses a group in which some ranks could never call others.
+fn check_reach(cards: &[Card]) -> Result<()> {
+    let ranks: Vec<_> = (0..cards.len()).filter(|&rank| cards[rank].is_on_loopback()).collect();
+    if ranks.is_empty() || cards.iter().all(|card| card.shares_network_with(&cards[0])) {
+        return Ok(());
     }
+    let message = format!(
+        "the job spans hosts, but only loopback leads to {}: check OXCL_SOCKET_IFNAME, NCCL_SOCKET_IFNAME and \
+         GLOO_SOCKET_IFNAME there",
+        Ranks(&ranks)
+    );
+    Err(Error::Startup { message, ranks })
 }
 
 fn read_card(rank: usize, bytes: &[u8]) -> Result<Card> {

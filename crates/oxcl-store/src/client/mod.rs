@@ -14,7 +14,7 @@ use oxcl_core::{Error, Result};
 use self::connection::Connection;
 use crate::auth::Secret;
 use crate::deadline::Deadline;
-use crate::server::{REFUSED_RANKS, STARVED};
+use crate::server::SERVER_KEYS;
 use crate::store::{failure, in_time};
 use crate::wire::Request;
 use crate::{Store, net};
@@ -188,7 +188,7 @@ impl TcpStore {
 
     fn raw(&self, key: &str) -> Vec<u8> {
         // The server knows nothing of our prefix when it sets its own keys.
-        let prefix = if [REFUSED_RANKS, STARVED].contains(&key) { "/" } else { &self.options.prefix };
+        let prefix = if key.starts_with(SERVER_KEYS) { "/" } else { &self.options.prefix };
         [prefix, key].concat().into_bytes()
     }
 

@@ -9,13 +9,17 @@ use sha2::{Digest, Sha256};
 
 use super::JoinRequest;
 use crate::Store;
-use crate::auth::{Nonce, Secret, Tag};
+use crate::auth::{Nonce, Secret, Tag, hex};
+use crate::server::PRESENCE;
 use crate::store::{failure, in_time};
 
 /// Part of every signature, so that ranks whose messages differ in form take each other for strangers.
 const FORMAT: &[u8] = b"rendezvous 1";
-const TICKETS: &str = "oxcl/join/tickets";
-const BOOKMARK: &str = "oxcl/join/bookmark";
+const KEYS: &str = "oxcl/join/";
+const TICKETS: &str = "tickets";
+const BOOKMARK: &str = "bookmark";
+/// Set by a second rank 0, which found the port taken.
+const RIVAL: &str = "rival";
 const CHUNK: usize = 1 << 20;
 /// The wait for a key that is known to be there. To PyTorch, zero would mean for ever.
 const BRIEF: Duration = Duration::from_millis(100);
@@ -123,17 +127,26 @@ impl Slot {
             Self::Reply => "reply",
             Self::Done => "done",
         };
-        format!("oxcl/join/{ticket}/{name}")
+        format!("{ticket}/{name}")
     }
 }
 
 /// Every group uses the same keys, so the store holds one verdict however many have formed.
 fn chunk_key(index: usize) -> String {
-    format!("oxcl/join/verdict/{index}")
+    format!("verdict/{index}")
 }
 
 fn encode(message: &impl Serialize) -> Vec<u8> {
     postcard::to_stdvec(message).expect("plain data encodes")
+}
+
+/// Tells the rank 0 that serves `store` of a second one. False, with nothing written, if no rank 0 does.
+pub fn report_rival(store: &dyn Store) -> Result<bool> {
+    let led = store.check(&[&format!("{KEYS}{TICKETS}")])?;
+    if led {
+        store.set(&format!("{KEYS}{RIVAL}"), b"1")?;
+    }
+    Ok(led)
 }
 
 /// The store, as one rank uses it for a rendezvous.
@@ -141,12 +154,36 @@ pub struct Board<'a> {
     pub store: &'a dyn Store,
     secret: Secret,
     rank: u32,
+    prefix: String,
 }
 
 impl<'a> Board<'a> {
     pub fn new(store: &'a dyn Store, request: &JoinRequest) -> Self {
         let secret = Secret::new(request.secret.as_deref().unwrap_or_default());
-        Self { store, secret, rank: request.rank as u32 }
+        // In hexadecimal, so that no name leads to the keys of another.
+        let name = request.name.as_ref().map(|name| format!("named/{}/", hex(name.as_bytes())));
+        Self { store, secret, rank: request.rank as u32, prefix: KEYS.to_owned() + &name.unwrap_or_default() }
+    }
+
+    fn key(&self, name: &str) -> String {
+        [&self.prefix, name].concat()
+    }
+
+    /// On our own server, shows that `process` is there for as long as it keeps the store open.
+    pub fn say_present(&self, process: u64) -> Result<()> {
+        self.store.set(&format!("{PRESENCE}{process:x}"), b"")
+    }
+
+    pub fn is_present(&self, process: u64) -> Result<bool> {
+        self.store.check(&[&format!("{PRESENCE}{process:x}")])
+    }
+
+    pub fn has_rival(&self) -> Result<bool> {
+        self.store.check(&[&self.key(RIVAL)])
+    }
+
+    pub fn forget_rival(&self) -> Result<()> {
+        self.store.delete(&self.key(RIVAL)).map(drop)
     }
 
     pub fn job_key(&self, challenge: &Nonce) -> Tag {
@@ -154,8 +191,9 @@ impl<'a> Board<'a> {
     }
 
     fn tickets(&self, draw: i64) -> Result<Ticket> {
-        let count = self.store.add(TICKETS, draw)?;
-        Ticket::try_from(count).map_err(|_| failure(format!("something else has set {TICKETS} to {count}")))
+        let key = self.key(TICKETS);
+        let count = self.store.add(&key, draw)?;
+        Ticket::try_from(count).map_err(|_| failure(format!("something else has set {key} to {count}")))
     }
 
     pub fn last_ticket(&self) -> Result<Ticket> {
@@ -171,7 +209,7 @@ impl<'a> Board<'a> {
 
     /// A message is its tag, its sender's rank and its body. The first two never change form.
     pub fn write(&self, slot: Slot, ticket: Ticket, message: &impl Serialize) -> Result<()> {
-        let (key, rank, body) = (slot.key(ticket), self.rank.to_le_bytes(), encode(message));
+        let (key, rank, body) = (self.key(&slot.key(ticket)), self.rank.to_le_bytes(), encode(message));
         let tag = self.secret.tag(&[FORMAT, key.as_bytes(), &rank, &body]);
         self.store.set(&key, &[&tag[..], &rank, &body].concat())
     }
@@ -182,7 +220,7 @@ impl<'a> Board<'a> {
         ticket: Ticket,
         wait: Duration,
     ) -> Result<Option<Found<T>>> {
-        let key = slot.key(ticket);
+        let key = self.key(&slot.key(ticket));
         Ok(self.fetch(&key, wait)?.map(|bytes| {
             let parts =
                 bytes.split_at_checked(32).and_then(|(tag, rest)| Some((tag, rest.split_first_chunk()?)));
@@ -206,33 +244,33 @@ impl<'a> Board<'a> {
 
     /// The store may end as soon as this is set, so a failure to confirm it means nothing.
     pub fn say_done(&self, ticket: Ticket) {
-        _ = self.store.set(&Slot::Done.key(ticket), b"1");
+        _ = self.store.set(&self.key(&Slot::Done.key(ticket)), b"1");
     }
 
     pub fn is_done(&self, ticket: Ticket, wait: Duration) -> bool {
-        matches!(self.fetch(&Slot::Done.key(ticket), wait), Ok(Some(_)))
+        matches!(self.fetch(&self.key(&Slot::Done.key(ticket)), wait), Ok(Some(_)))
     }
 
     pub fn sweep(&self, ticket: Ticket) -> Result<()> {
         [Slot::Note, Slot::Reply, Slot::Done]
             .iter()
-            .try_for_each(|slot| self.store.delete(&slot.key(ticket)).map(drop))
+            .try_for_each(|slot| self.store.delete(&self.key(&slot.key(ticket))).map(drop))
     }
 
     pub fn bookmark(&self) -> Result<Bookmark> {
-        let bytes = self.fetch(BOOKMARK, Duration::ZERO)?.unwrap_or_default();
+        let bytes = self.fetch(&self.key(BOOKMARK), Duration::ZERO)?.unwrap_or_default();
         Ok(postcard::from_bytes(&bytes).unwrap_or_default())
     }
 
     pub fn set_bookmark(&self, bookmark: &Bookmark) -> Result<()> {
-        self.store.set(BOOKMARK, &encode(bookmark))
+        self.store.set(&self.key(BOOKMARK), &encode(bookmark))
     }
 
     /// `leader` is rank 0's ticket.
     pub fn publish(&self, leader: Ticket, verdict: &Verdict) -> Result<Published> {
         let bytes = encode(&(leader, verdict));
         for (index, chunk) in bytes.chunks(CHUNK).enumerate() {
-            self.store.set(&chunk_key(index), chunk)?;
+            self.store.set(&self.key(&chunk_key(index)), chunk)?;
         }
         Ok(Published { chunks: bytes.len().div_ceil(CHUNK), digest: Sha256::digest(&bytes).into() })
     }
@@ -241,7 +279,7 @@ impl<'a> Board<'a> {
     pub fn collect(&self, published: Published) -> Result<Option<(Ticket, Verdict)>> {
         let mut bytes = Vec::new();
         for index in 0..published.chunks {
-            let Some(chunk) = self.fetch(&chunk_key(index), BRIEF)? else { return Ok(None) };
+            let Some(chunk) = self.fetch(&self.key(&chunk_key(index)), BRIEF)? else { return Ok(None) };
             bytes.extend(chunk);
         }
         let intact = Sha256::digest(&bytes)[..] == published.digest;

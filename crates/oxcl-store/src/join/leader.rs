@@ -30,7 +30,7 @@ pub fn lead(board: &Board<'_>, me: &Applicant, timeout: Duration) -> Result<(Non
     let mut leader = Leader::start(board, me, timeout)?;
     let Some(verdict) = leader.gather()? else {
         // The later rank 0 has our applicants by now. Applying to it too lets it tell them all.
-        return match member::apply(board, me, timeout.min(LINGER)) {
+        return match member::apply(board, me, timeout.min(LINGER), false) {
             Ok((challenge, Err(failure))) => Ok((challenge, Err(failure))),
             _ => Err(Failure::duplicate(vec![0]).into()),
         };
@@ -170,7 +170,8 @@ impl<'a> Leader<'a> {
             self.patience = FIRST_PATIENCE;
             return self.answer(self.next - 1, note);
         }
-        if self.blank.is_empty() {
+        // Our own server logs nothing, and has news that no note brings.
+        if self.blank.is_empty() && !self.board.store.is_served_here() {
             self.patience = self.patience.saturating_mul(2);
         }
         self.catch_up()?;
@@ -197,6 +198,10 @@ impl<'a> Leader<'a> {
         let refused = self.board.fetch(REFUSED_RANKS, Duration::ZERO)?.unwrap_or_default();
         for &rank in refused.as_chunks().0 {
             self.tally.add_stranger(u32::from_le_bytes(rank) as usize);
+        }
+        // Once a group has formed here, a second rank 0 is a latecomer, and no concern of later groups.
+        if self.bookmark.processes.is_empty() && self.board.has_rival()? {
+            self.tally.add_rival();
         }
         let since = self.starved.take().map_or_else(Instant::now, |(_, since)| since);
         let why = self.board.fetch(STARVED, Duration::ZERO)?;
@@ -286,6 +291,7 @@ impl<'a> Leader<'a> {
             }
         }
         self.board.store.delete(REFUSED_RANKS)?;
+        self.board.forget_rival()?;
         self.board.set_bookmark(&self.bookmark)
     }
 }

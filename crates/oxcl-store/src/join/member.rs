@@ -11,10 +11,18 @@ use crate::deadline::{Backoff, Deadline};
 
 /// How long past our timeout rank 0 may take to say who is missing.
 const LAST_WORD: Duration = Duration::from_secs(2);
+/// The first wait for rank 0 before looking whether it has a group already. Each is twice the last.
+const FIRST_LOOK: Duration = Duration::from_millis(100);
 
-pub fn apply(board: &Board<'_>, me: &Applicant, timeout: Duration) -> Result<(Nonce, Verdict)> {
+pub fn apply(
+    board: &Board<'_>,
+    me: &Applicant,
+    timeout: Duration,
+    fixed_ranks: bool,
+) -> Result<(Nonce, Verdict)> {
     let timeout = if me.card.is_ok() { timeout } else { timeout.min(LINGER) };
-    let mut member = Member { board, me, timeout, deadline: Deadline::after(timeout), challenge: None };
+    let mut member =
+        Member { board, me, timeout, deadline: Deadline::after(timeout), challenge: None, fixed_ranks };
     let mut backoff = Backoff::new();
     loop {
         let lost = match member.converse() {
@@ -51,10 +59,14 @@ struct Member<'a> {
     timeout: Duration,
     deadline: Deadline,
     challenge: Option<Nonce>,
+    fixed_ranks: bool,
 }
 
 impl Member<'_> {
     fn converse(&mut self) -> Result<(Nonce, Verdict)> {
+        if self.fixed_ranks {
+            self.board.say_present(self.me.process)?;
+        }
         let knock = Note::Knock { process: self.me.process };
         let mut ticket = self.board.post(&knock)?;
         loop {
@@ -92,6 +104,14 @@ impl Member<'_> {
     }
 
     fn reply(&self, ticket: Ticket) -> Result<Found<Reply>> {
+        let mut wait = FIRST_LOOK;
+        while self.fixed_ranks && self.challenge.is_none() && wait < self.deadline.left() {
+            if let Some(reply) = self.board.read(Slot::Reply, ticket, wait)? {
+                return Ok(reply);
+            }
+            self.check_room()?;
+            wait = wait.saturating_mul(2);
+        }
         if let Some(reply) = self.board.read(Slot::Reply, ticket, self.deadline.left())? {
             return Ok(reply);
         }
@@ -105,6 +125,27 @@ impl Member<'_> {
                 self.me.rank, self.timeout
             ))
         })
+    }
+
+    /// Fails if a group is running that has no place for this rank.
+    fn check_room(&self) -> Result<()> {
+        let (Applicant { rank, world_size, process, .. }, holders) =
+            (self.me, self.board.bookmark()?.processes);
+        let message = if holders.is_empty() || holders.contains(process) {
+            return Ok(());
+        } else if holders.len() != *world_size {
+            format!(
+                "rank {rank} has the world size (WORLD_SIZE) {world_size}, but a group of {} is already running",
+                holders.len()
+            )
+        } else if self.board.is_present(holders[*rank])? {
+            format!(
+                "duplicate rank {rank}: the group is already running, and another process is its rank {rank}"
+            )
+        } else {
+            return Ok(());
+        };
+        Err(Failure { message, ranks: vec![*rank] }.into())
     }
 
     /// From here, a rank 0 that has yet to start looks the same as one that has been and gone.

@@ -18,11 +18,13 @@ use std::time::Duration;
 
 use oxcl_core::{Error, Result};
 
+pub(crate) use self::board::report_rival;
 use self::board::{Applicant, Board, Failure, Verdict};
 use crate::auth::{self, Nonce};
 use crate::{Store, launch};
 
 const MAX_CARD: usize = 512 << 10;
+const MAX_NAME: usize = 256;
 const MAX_REASON: usize = 2000;
 /// How long a rank that knows the start-up has failed stays to tell ranks that have yet to come.
 const LINGER: Duration = Duration::from_secs(5);
@@ -42,6 +44,11 @@ pub struct JoinRequest {
     pub secret: Option<String>,
     /// How long to wait for the others.
     pub timeout: Duration,
+    /// Groups with different names form independently of each other. Up to 256 bytes.
+    pub name: Option<String>,
+    /// Whether the store is ours and serves one fixed set of ranks. Then a rank that finds a group running
+    /// without it fails at once, and does not wait for the next.
+    pub fixed_ranks: bool,
 }
 
 /// A group that has formed.
@@ -71,9 +78,12 @@ impl fmt::Debug for Roster {
 
 /// Forms a new group of all ranks, or fails with [`Error::Startup`] naming those at fault.
 ///
-/// Groups on one store form one at a time: all ranks must ask for them in the same order.
+/// Groups of one name on one store form one at a time: all ranks must ask for them in the same order.
 pub fn join(store: &dyn Store, request: &JoinRequest) -> Result<Roster> {
     launch::check_rank(request.rank, request.world_size)?;
+    if request.name.as_ref().is_some_and(|name| name.len() > MAX_NAME) {
+        return Err(Error::invalid(format!("a communicator's name may have up to {MAX_NAME} bytes")));
+    }
     let board = Board::new(store, request);
     let card = match &request.card {
         Ok(card) if card.len() > MAX_CARD => {
@@ -93,7 +103,7 @@ pub fn join(store: &dyn Store, request: &JoinRequest) -> Result<Roster> {
     let outcome = match (request.world_size, request.rank) {
         (1, _) => Ok((me.nonce, tally::Tally::new(me.clone()).verdict(request.timeout))),
         (_, 0) => leader::lead(&board, &me, request.timeout),
-        _ => member::apply(&board, &me, request.timeout),
+        _ => member::apply(&board, &me, request.timeout, request.fixed_ranks),
     };
     // This rank's own trouble says more than whatever kept it from telling the others.
     let (challenge, verdict): (Nonce, Verdict) = outcome.map_err(|error| match &me.card {

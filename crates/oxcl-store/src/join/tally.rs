@@ -19,6 +19,8 @@ pub struct Tally {
     sizes: BTreeMap<usize, usize>,
     /// The ranks that someone without the secret has claimed to be, and that have not applied.
     strangers: BTreeSet<usize>,
+    /// Whether a second rank 0 has found our port taken. It may be another job's, so it dooms nothing.
+    rival: bool,
     disagree: bool,
     broken: bool,
 }
@@ -35,6 +37,7 @@ impl Tally {
             duplicates: BTreeSet::new(),
             sizes: BTreeMap::new(),
             strangers: BTreeSet::new(),
+            rival: false,
             disagree: false,
             broken: false,
         };
@@ -57,6 +60,10 @@ impl Tally {
         if rank < self.world_size() && !self.ranks.contains(&rank) {
             self.strangers.insert(rank);
         }
+    }
+
+    pub fn add_rival(&mut self) {
+        self.rival = true;
     }
 
     fn world_size(&self) -> usize {
@@ -84,9 +91,9 @@ impl Tally {
         size.saturating_sub(self.applicants.len())
     }
 
-    /// Whether every rank still awaited has been claimed by someone without the secret.
+    /// Whether every rank still awaited has been claimed by someone without the secret, or takes itself for rank 0.
     pub fn awaits_only_strangers(&self) -> bool {
-        self.awaited() <= self.strangers.len()
+        self.awaited() <= self.strangers.len() + usize::from(self.rival)
     }
 
     /// The verdict if nobody else comes.
@@ -113,10 +120,16 @@ impl Tally {
         let missing: Vec<_> = (0..self.world_size()).filter(|rank| !self.ranks.contains(rank)).collect();
         let absence =
             format!("{} {} missing", Ranks(&missing), if missing.len() == 1 { "is" } else { "are" });
-        if !self.duplicates.is_empty() {
-            let mut failure = Failure::duplicate(sorted(self.duplicates.iter().copied()));
+        let rival = (self.rival && !missing.is_empty()).then_some(0);
+        if !self.duplicates.is_empty() || rival.is_some() {
+            let mut failure = Failure::duplicate(sorted(self.duplicates.iter().copied().chain(rival)));
             if !missing.is_empty() {
                 failure.message += &format!(", and {absence}");
+            }
+            let seats: BTreeSet<_> = self.applicants.iter().map(|each| (each.rank, each.process)).collect();
+            if seats.len() < self.applicants.len() {
+                failure.message +=
+                    "; a process that makes two communicators at once must name them (Builder::name)";
             }
             return Some(failure);
         }

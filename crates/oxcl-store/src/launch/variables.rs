@@ -74,6 +74,7 @@ pub fn read(variable: &dyn Fn(&str) -> Option<String>) -> Result<Launch> {
         world_size,
         local_rank: local_rank.transpose()?,
         store_is_external,
+        on_one_host: store_is_external && variables.is("LOCAL_WORLD_SIZE", world_size),
         ..Launch::default()
     };
 

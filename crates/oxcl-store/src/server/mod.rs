@@ -19,6 +19,10 @@ use crate::deadline::{Backoff, Deadline};
 use crate::net;
 use crate::store::failure;
 
+/// The keys that our server treats specially start with this, whatever the client's prefix.
+pub(crate) const SERVER_KEYS: &str = "oxcl/server/";
+/// A key that starts with this is present for as long as a connection that set it is open.
+pub(crate) const PRESENCE: &str = "oxcl/server/present/";
 /// The key where the server lists the ranks that clients with a wrong secret claimed to be, 4 bytes each.
 pub(crate) const REFUSED_RANKS: &str = "oxcl/server/refused";
 /// The key where the server says why it cannot accept clients, for as long as it cannot.
@@ -90,8 +94,7 @@ impl StoreServer {
                 Err(_) if backoff.pause(deadline) => {}
                 Err(_) => {
                     return Err(failure(format!(
-                        "cannot serve at {address}: port {port} is in use, by another job or program, or by a \
-                         duplicate rank 0"
+                        "cannot serve at {address}: port {port} is in use, by another job or program"
                     )));
                 }
             }

@@ -205,6 +205,6 @@ impl Reactor {
             _ = self.poll.registry().deregister(&mut *session.stream);
         }
         self.strangers.remove(&id);
-        self.table.cancel_wait(id);
+        self.table.leave(id);
     }
 }

@@ -3,6 +3,7 @@
 use std::collections::{BTreeSet, HashMap, HashSet, VecDeque};
 use std::sync::Arc;
 
+use super::PRESENCE;
 use super::outbox::Outbox;
 use crate::wire::{self, Request};
 
@@ -17,6 +18,9 @@ pub struct Table {
     queues: HashMap<Vec<u8>, VecDeque<Vec<u8>>>,
     waiters: HashMap<Vec<u8>, BTreeSet<ClientId>>,
     awaited: HashMap<ClientId, HashSet<Vec<u8>>>,
+    /// Each client's presence key, and how many clients hold each.
+    presence: HashMap<ClientId, Vec<u8>>,
+    holders: HashMap<Vec<u8>, usize>,
     /// Clients whose wait has ended, and who have yet to be told.
     pub woken: Vec<ClientId>,
     bytes: usize,
@@ -42,6 +46,9 @@ impl Table {
         match request {
             Request::Validate => {}
             Request::Ping(nonce) => reply.raw(&nonce),
+            Request::Set(key @ [b'/', rest @ ..], _) if rest.starts_with(PRESENCE.as_bytes()) => {
+                self.hold(client, key)?
+            }
             Request::Set(key, value) => self.set(key, value)?,
             Request::MultiSet(pairs) => {
                 pairs.into_iter().try_for_each(|(key, value)| self.set(key, value))?
@@ -99,7 +106,7 @@ impl Table {
     }
 
     fn has(&self, key: &[u8]) -> bool {
-        self.values.contains_key(key) || self.queues.contains_key(key)
+        self.values.contains_key(key) || self.queues.contains_key(key) || self.holders.contains_key(key)
     }
 
     pub fn value(&self, key: &[u8]) -> &[u8] {
@@ -163,7 +170,29 @@ impl Table {
         Ok(())
     }
 
-    pub fn cancel_wait(&mut self, client: ClientId) {
+    fn hold(&mut self, client: ClientId, key: &[u8]) -> Result<(), String> {
+        self.release(client);
+        self.charge(0, cost(key, key))?;
+        self.presence.insert(client, key.to_vec());
+        *self.holders.entry(key.to_vec()).or_default() += 1;
+        Ok(())
+    }
+
+    fn release(&mut self, client: ClientId) {
+        let Some(key) = self.presence.remove(&client) else { return };
+        self.bytes -= cost(&key, &key);
+        if let Some(others @ 1..) = self.holders.remove(&key).map(|holders| holders - 1) {
+            self.holders.insert(key, others);
+        }
+    }
+
+    /// Forgets a client whose connection has closed.
+    pub fn leave(&mut self, client: ClientId) {
+        self.cancel_wait(client);
+        self.release(client);
+    }
+
+    fn cancel_wait(&mut self, client: ClientId) {
         for key in self.awaited.remove(&client).unwrap_or_default() {
             self.stop_waiting(client, &key);
         }

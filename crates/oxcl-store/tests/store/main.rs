@@ -47,7 +47,16 @@ fn free_address() -> String {
 
 fn request(rank: usize, world_size: usize) -> JoinRequest {
     let card = Ok(rank.to_le_bytes().repeat(25));
-    JoinRequest { rank, world_size, card, agreed: Vec::new(), secret: None, timeout: LONG }
+    JoinRequest {
+        rank,
+        world_size,
+        card,
+        agreed: Vec::new(),
+        secret: None,
+        timeout: LONG,
+        name: None,
+        fixed_ranks: false,
+    }
 }
 
 fn in_threads<T: Send>(count: usize, work: impl Fn(usize) -> T + Sync) -> Vec<T> {

@@ -1,9 +1,7 @@
-//! What machine this process is on: its identity, cores and addresses.
+//! What machine this process is on: its identity and cores.
 
-use std::net::IpAddr;
 use std::os::unix::fs::MetadataExt;
 
-use oxcl_core::{Error, Result};
 use rustix::thread::{CpuSet, sched_getaffinity};
 use serde::{Deserialize, Serialize};
 
@@ -11,16 +9,18 @@ use serde::{Deserialize, Serialize};
 pub(crate) fn kernel_id() -> String {
     match std::fs::read_to_string("/proc/sys/kernel/random/boot_id") {
         Ok(id) => id.trim().to_owned(),
-        Err(_) => rustix::system::uname().nodename().to_string_lossy().into_owned(),
+        Err(_) => host_name(),
     }
+}
+
+pub(crate) fn host_name() -> String {
+    rustix::system::uname().nodename().to_string_lossy().into_owned()
 }
 
 /// The same for all processes that share loopback and abstract Unix sockets.
 pub(crate) fn network_id() -> String {
-    // Virtual machines restored from one snapshot have equal boot ids, so the name counts too.
-    let name = rustix::system::uname().nodename().to_string_lossy().into_owned();
     let namespace = std::fs::metadata("/proc/self/ns/net").map_or(0, |file| file.ino());
-    format!("{name}/{}/{namespace}", kernel_id())
+    format!("{}/{namespace}", kernel_id())
 }
 
 /// The processor time that a rank may use.
@@ -45,13 +45,4 @@ impl Cores {
         }
         Self { mask, quota: (usable < allowed.len()).then_some(usable) }
     }
-}
-
-/// The addresses that a peer could dial, with their interfaces' names.
-pub(crate) fn interfaces() -> Result<Vec<(String, IpAddr)>> {
-    let all =
-        if_addrs::get_if_addrs().map_err(|error| Error::system("list the network interfaces", &error))?;
-    // An IPv6 link-local address means nothing without a scope, which differs from host to host.
-    let scoped = |ip| matches!(ip, IpAddr::V6(ip) if ip.is_unicast_link_local());
-    Ok(all.into_iter().filter(|each| !scoped(each.ip())).map(|each| (each.name.clone(), each.ip())).collect())
 }

@@ -5,7 +5,7 @@ mod memory;
 mod poll;
 mod socket;
 
-pub(crate) use machine::{Cores, interfaces, kernel_id, network_id};
+pub(crate) use machine::{Cores, host_name, kernel_id, network_id};
 pub use memory::Mapping;
 pub use poll::Doorbell;
 pub(crate) use poll::PollSet;

@@ -13,6 +13,8 @@ use crate::shm::Region;
 pub struct Answer {
     greeting: Greeting,
     pub since: Instant,
+    /// Set if it has the spare descriptor, and so is taken only to be turned down.
+    pub shortage: Option<Error>,
     /// The caller's hello, and the bytes that its proof must cover.
     challenge: Option<(Hello, Vec<u8>, [u8; NONCE])>,
 }
@@ -26,8 +28,8 @@ pub enum Progress {
 }
 
 impl Answer {
-    pub fn new(socket: Socket) -> Self {
-        Self { greeting: Greeting::new(socket), since: Instant::now(), challenge: None }
+    pub fn new(socket: Socket, shortage: Option<Error>) -> Self {
+        Self { greeting: Greeting::new(socket), since: Instant::now(), shortage, challenge: None }
     }
 
     pub fn socket(&self) -> &Socket {
@@ -61,6 +63,9 @@ impl Answer {
             return Ok(Progress::Waiting);
         };
         let proved = key.verify(Purpose::Proof, [signed, nonce], &message);
+        if let (Some(shortage), true) = (&self.shortage, proved) {
+            return Ok(Progress::Proved(*hello, Err(shortage.clone())));
+        }
         Ok(match (hello.buffer_bytes, self.greeting.file.take()) {
             (None, _) if proved => Progress::Proved(*hello, Ok(None)),
             (Some(bytes), Some(file)) if proved => {

@@ -156,7 +156,9 @@ impl Dial {
             }
             (Verdict::Crossed, _) => Ok(Outcome::Crossed),
             (Verdict::Retired, _) => Err(LinkError::Closed),
-            _ => Err(LinkError::Unreachable("it has reached its limit on open files or memory".to_owned())),
+            _ => Err(LinkError::Unreachable(
+                "it has reached its limit on open files (ulimit -n) or memory (ulimit -v)".to_owned(),
+            )),
         }
     }
 

@@ -25,8 +25,9 @@ use crate::{Doorbell, Interest, Link, LinkError, Socket};
 
 /// Callers that have not shown the job's key. Past this many, the oldest is dropped.
 const MOST_STRANGERS: usize = 256;
-/// How long a caller may take to show it.
+/// How long a caller may take to show it, and how long when its descriptor is needed.
 const STRANGER_PATIENCE: Duration = Duration::from_secs(10);
+const PATIENCE_IN_NEED: Duration = Duration::from_millis(200);
 /// Closed groups that are remembered, so that a late caller hears of it at once.
 const RETIRED_GROUPS: usize = 1024;
 /// How long to stop accepting after the process has run out of descriptors.
@@ -116,6 +117,7 @@ impl Switchboard {
             shared: shared.clone(),
             key: Key::new(key),
             listeners,
+            spare: Some(Doorbell::new()?),
             accept_from: Instant::now(),
             answers: Vec::new(),
             dials: Vec::new(),
@@ -168,6 +170,8 @@ struct Operator {
     shared: Arc<Shared>,
     key: Key,
     listeners: [Socket; 2],
+    /// A descriptor to give up when there is no other, so that a caller can be told and does not wait.
+    spare: Option<Doorbell>,
     accept_from: Instant,
     answers: Vec<Answer>,
     dials: Vec<Dial>,
@@ -186,6 +190,7 @@ impl Operator {
             }
             self.advance_answers(answers, &mut state);
             self.advance_dials(dials, &mut state);
+            self.spare = self.spare.take().or_else(|| Doorbell::new().ok());
             for at in (0..listeners.len()).filter(|&at| listeners[at]) {
                 self.accept(at, &mut state);
             }
@@ -216,13 +221,37 @@ impl Operator {
         // Few at a time, so that real peers get to say hello before a flood can push them out.
         for _ in 0..MOST_STRANGERS / 8 {
             match self.listeners[listener].accept() {
-                Ok(Some(socket)) => self.answers.push(Answer::new(socket)),
+                Ok(Some(socket)) => self.answers.push(Answer::new(socket, None)),
                 Ok(None) => break,
                 Err(error) if Socket::is_shortage(&error) => {
-                    self.accept_from = Instant::now() + ACCEPT_PAUSE;
-                    return fail_expected(state, &Error::system("accept a peer's connection", &error));
+                    return self.accept_in_need(
+                        listener,
+                        Error::system("accept a peer's connection", &error),
+                        state,
+                    );
                 }
                 Err(_) => {}
+            }
+        }
+    }
+
+    /// Makes room at a stranger's cost, or else takes one caller on the spare descriptor.
+    fn accept_in_need(&mut self, listener: usize, shortage: Error, state: &mut State) {
+        let idle = |answer: &Answer| answer.is_stranger() && answer.since.elapsed() >= PATIENCE_IN_NEED;
+        if let Some(at) = self.answers.iter().position(idle) {
+            self.answers.remove(at);
+            return;
+        }
+        self.spare = None;
+        match self.listeners[listener].accept() {
+            Ok(Some(socket)) => self.answers.push(Answer::new(socket, Some(shortage))),
+            // The kernel reports a shortage before it looks whether anyone is calling.
+            Ok(None) => self.spare = Doorbell::new().ok(),
+            Err(_) => {
+                self.accept_from = Instant::now() + ACCEPT_PAUSE;
+                if self.answers.iter().all(|answer| answer.shortage.is_none()) {
+                    fail_expected(state, &shortage);
+                }
             }
         }
     }

@@ -2,7 +2,10 @@
 
 use std::net::IpAddr;
 
+use oxcl_core::settings::{self, Config};
 use oxcl_core::{Error, Result};
+
+use crate::net;
 
 /// More addresses than this are not worth a peer's time.
 const MOST: usize = 8;
@@ -15,8 +18,15 @@ fn allows(filter: &str, name: &str) -> bool {
     excludes != entries.any(|entry| if exact { name == entry } else { name.starts_with(entry) })
 }
 
-/// Orders the allowed addresses: the route to the store, real interfaces, bridges of containers, loopback.
-pub(crate) fn rank(
+/// This host's addresses that the interface setting allows, best first.
+pub fn own_addresses(config: &Config, route_to_store: Option<IpAddr>) -> Result<Vec<IpAddr>> {
+    let all = net::interfaces().map_err(|error| Error::system("list the network interfaces", &error))?;
+    rank(all, config.get(&settings::INTERFACES).as_deref(), route_to_store)
+}
+
+/// Orders the allowed addresses: interfaces named in full, the route to the store, real interfaces, bridges of
+/// containers, loopback.
+fn rank(
     mut interfaces: Vec<(String, IpAddr)>,
     filter: Option<&str>,
     route_to_store: Option<IpAddr>,
@@ -35,8 +45,14 @@ pub(crate) fn rank(
         }
     }
     let route = route_to_store.map(|ip| ip.to_canonical());
+    // To Gloo's users, `eth1` does not mean `eth10` too.
+    let named = |name: &str| {
+        filter
+            .is_some_and(|filter| filter.trim_start_matches('=').split(',').any(|entry| entry.trim() == name))
+    };
     interfaces.sort_by_key(|(name, ip)| {
-        (ip.is_loopback(), Some(*ip) != route, allows("docker,br-,virbr,cni,flannel", name), ip.is_ipv6())
+        let bridge = allows("docker,br-,virbr,cni,flannel", name);
+        (ip.is_loopback(), !named(name), Some(*ip) != route, bridge, ip.is_ipv6())
     });
     Ok(interfaces.into_iter().map(|(_, ip)| ip).take(MOST).collect())
 }
@@ -63,7 +79,7 @@ mod tests {
 
     #[test]
     fn filters_follow_nccl() {
-        assert_eq!(ranked(Some("eth1"), None).unwrap(), "[10.1.0.2, 10.0.0.2]");
+        assert_eq!(ranked(Some("eth1"), Some("10.0.0.2")).unwrap(), "[10.1.0.2, 10.0.0.2]");
         assert_eq!(ranked(Some("=eth1, lo"), None).unwrap(), "[10.1.0.2, 127.0.0.1]");
         assert_eq!(ranked(Some("^=eth1,docker0"), None).unwrap(), "[10.0.0.2, 127.0.0.1]");
         let error = ranked(Some("ib0"), None).unwrap_err().to_string();
