@@ -43,6 +43,7 @@ enum { INVALID_VALUE = 1, OUT_OF_MEMORY = 2, INVALID_CONTEXT = 201, NOT_FOUND = 
 struct Stream {
   long context;
   u64 id, last_task;
+  bool capturing;
 };
 
 struct WordOp {
@@ -62,6 +63,7 @@ struct Gpu {
   u64 queued = 0, finished = 0, streams = 0;
   Stream default_stream{};
   std::map<u64, Range> memory;
+  std::map<u64, size_t> created;
 
   Gpu() { std::thread([this] { work(); }).detach(); }
 
@@ -87,7 +89,9 @@ Stream& named(Stream* stream) { return u64(stream) > 2 ? *stream : gpu().default
 
 int enqueue(Stream* stream, std::function<void()> task) {
   if (!depth) return INVALID_CONTEXT;
-  std::lock_guard lock(gpu().mutex);
+  std::unique_lock lock(gpu().mutex);
+  // As in the real driver, a full queue makes the thread wait.
+  gpu().changed.wait(lock, [] { return gpu().tasks.size() < 1024; });
   gpu().tasks.push_back(std::move(task));
   named(stream).last_task = ++gpu().queued;
   gpu().changed.notify_all();
@@ -148,13 +152,15 @@ int cuLaunchKernel(void (*kernel)(Launch), u32 blocks, u32, u32, u32, u32, u32, 
 int cuStreamCreate(Stream** stream, unsigned) {
   if (!depth) return INVALID_CONTEXT;
   std::lock_guard lock(gpu().mutex);
-  return *stream = new Stream{contexts[depth - 1], ++gpu().streams, 0}, 0;
+  return *stream = new Stream{contexts[depth - 1], ++gpu().streams, 0, false}, 0;
 }
 
 int cuStreamDestroy_v2(Stream* stream) { return delete stream, 0; }
 int cuStreamGetCtx(Stream* stream, long* context) { return u64(stream) > 2 ? *context = stream->context, 0 : cuCtxGetCurrent(context); }
 int cuStreamGetId(Stream* stream, u64* id) { return *id = named(stream).id, 0; }
-int cuStreamIsCapturing(Stream*, int* status) { return *status = 0, 0; }
+int cuStreamBeginCapture_v2(Stream* stream, int) { return stream->capturing = true, 0; }
+int cuStreamEndCapture(Stream* stream, void**) { return stream->capturing = false, 0; }
+int cuStreamIsCapturing(Stream* stream, int* status) { return *status = named(stream).capturing, 0; }
 int cuStreamSynchronize(Stream* stream) { return wait_for(named(stream).last_task); }
 
 int cuStreamQuery(Stream* stream) {
@@ -186,7 +192,7 @@ int cuPointerGetAttribute(int* value, int attribute, u64 address) {
 int cuMemGetInfo_v2(size_t* free, size_t* total) {
   std::lock_guard lock(gpu().mutex);
   *free = *total = 1ull << 36;
-  for (auto [start, range] : gpu().memory) *free -= range.bytes;
+  for (auto [handle, bytes] : gpu().created) *free -= bytes;
   return 0;
 }
 
@@ -207,10 +213,16 @@ int cuMemGetAllocationGranularity(size_t* granule, const void*, int) { return *g
 // The handle of shareable memory is a descriptor.
 int cuMemCreate(u64* handle, size_t bytes, const void*, u64) {
   int file = *handle = memfd_create("emulated GPU", MFD_CLOEXEC);
+  std::lock_guard lock(gpu().mutex);
+  gpu().created[file] = bytes;
   return file < 0 || ftruncate(file, bytes) ? OUT_OF_MEMORY : 0;
 }
 
-int cuMemRelease(u64 handle) { return close(handle), 0; }
+int cuMemRelease(u64 handle) {
+  std::lock_guard lock(gpu().mutex);
+  return gpu().created.erase(handle), close(handle), 0;
+}
+
 int cuMemExportToShareableHandle(int* file, u64 handle, int, u64) { return (*file = dup(handle)) < 0; }
 int cuMemImportFromShareableHandle(u64* handle, long file, int) { return int(*handle = dup(file)) < 0; }
 int cuMemAddressFree(void* address, size_t bytes) { return munmap(address, bytes) != 0; }

@@ -86,8 +86,10 @@ __device__ inline Trouble locate(const Launch& launch, const Operand& operand, u
   const volatile u64* outbox = (const volatile u64*)operand.at;
   const volatile u64* envelope = outbox + operand.envelope;
   u64 poison = outbox[0], seq = envelope[0], count = envelope[1], fields = envelope[2], list = envelope[3];
-  if (poison) return POISONED;
-  if (seq != launch.seq || count != operand.count || fields != launch.fields) return OTHER_CALL;
+  // A peer that has failed may have left an old envelope. One with our number is not old.
+  const bool same_number = seq == launch.seq, same_call = same_number && count == operand.count && fields == launch.fields;
+  if (poison && (same_call || !same_number)) return POISONED;
+  if (!same_call) return OTHER_CALL;
   if (list >= operand.reach / 8 || list + operand.message >= operand.reach / 8) return MALFORMED;
   u64 entry = outbox[list + operand.message], offset = entry >> 32;
   if (u32(entry) != operand.bytes || offset + operand.bytes > operand.reach) return MALFORMED;

@@ -157,7 +157,8 @@ impl KernelPath {
         let (shape, bounds) = (self.mesh.shape, work.plan.schedule.bounds);
         let slots = bounds.scratch as usize + spill_slots((bounds.peers + bounds.scratch) as usize + 2);
         let fit = |bytes: usize, each: usize| bytes.checked_div(each).unwrap_or(1 << 48);
-        let sent = fit(shape.half, bounds.values as usize * work.widest_sent());
+        let values = if self.pairs.len() == 1 { 0 } else { bounds.values as usize };
+        let sent = fit(shape.half, values * work.widest_sent());
         let len = sent.min(fit(shape.scratch, slots * work.width(Form::Partial))) / GRAIN * GRAIN;
         if len == 0 || bounds.messages as usize > shape.messages() {
             let message = "the algorithm needs more working memory on the GPU; raise OXCL_DEVICE_MEMORY";

@@ -1,0 +1,175 @@
+//! Stream order, refusals, memory, and what a device call leaves as it was.
+
+use std::ffi::{c_int, c_void};
+use std::sync::Barrier;
+use std::time::Duration;
+
+use oxcl::cuda::{self, DeviceBuffer, Stream};
+use oxcl::{Call, Communicator, Error, ReduceOp};
+use oxcl_cuda::Device;
+use oxcl_testkit::Suite;
+
+use crate::{GPU, add, has_gpu, has_real_gpu, native, nccl, on_threads};
+
+/// Each call doubles what the last one left, though they alternate between two streams and nothing waits.
+fn calls_on_two_streams_keep_their_order(comm: &Communicator) {
+    let streams = [(); 2].map(|()| Stream::for_rank(comm).unwrap());
+    let data = DeviceBuffer::from_slice(&streams[0], &vec![1u64; 1 << 19]).unwrap();
+    comm.all_reduce(&mut DeviceBuffer::<u8>::zeroed(&streams[0], 1).unwrap(), ReduceOp::Sum).unwrap();
+    std::thread::sleep(Duration::from_millis(50 * comm.rank() as u64));
+    for call in 0..30 {
+        // Long and short calls take different paths.
+        let len = if call % 3 == 0 { data.len() } else { 8 };
+        // SAFETY: the buffer and the streams outlive the barrier.
+        let mut view = unsafe { cuda::view(data.as_ptr(), len, streams[call % 2].as_raw()) };
+        comm.all_reduce(&mut view, ReduceOp::Sum).unwrap();
+    }
+    // The last call is not on the buffer's own stream, so only the barrier waits for it.
+    comm.barrier().unwrap();
+    let data = data.to_vec().unwrap();
+    assert_eq!((data[7], data[8], data[data.len() - 1]), (1 << 30, 1 << 10, 1 << 10));
+}
+
+fn bad_buffers_are_refused(comm: &Communicator) {
+    let refusal = |outcome: oxcl::Result<()>| match outcome {
+        Err(Error::InvalidArgument { message }) => message,
+        other => panic!("{other:?}"),
+    };
+    let [stream, other] = [(); 2].map(|()| Stream::for_rank(comm).unwrap());
+    let (mut data, mut host) = (DeviceBuffer::from_slice(&stream, &[1i32; 4]).unwrap(), [1i32; 4]);
+    let mut elsewhere = DeviceBuffer::<i32>::zeroed(&other, 4).unwrap();
+    // SAFETY: the calls are refused before they touch anything.
+    let [mut mistaken, mut askew] = [host.as_mut_ptr(), data.as_ptr().wrapping_byte_add(1)]
+        .map(|at| unsafe { cuda::view(at, 2, stream.as_raw()) });
+    assert!(refusal(comm.all_reduce(&mut mistaken, ReduceOp::Sum)).contains("not in any GPU's memory"));
+    assert!(refusal(comm.all_reduce(&mut askew, ReduceOp::Sum)).contains("not aligned for i32"));
+    assert!(refusal(comm.all_reduce_into(&data, &mut host, ReduceOp::Sum)).contains("one CUDA stream"));
+    assert!(refusal(comm.all_reduce_into(&data, &mut elsewhere, ReduceOp::Sum)).contains("one CUDA stream"));
+    assert!(refusal(data.copy_from_slice(&[0; 3])).contains("3 elements"));
+    assert!(refusal(Stream::new(999).map(drop)).contains("no GPU 999"));
+    assert!(DeviceBuffer::<u8>::zeroed(&stream, 1 << 50).is_err());
+
+    // SAFETY: these are the driver's signatures, and the capture is ended before the stream is used again.
+    unsafe {
+        let driver = libloading::Library::new("libcuda.so.1").unwrap();
+        let begin =
+            driver.get::<unsafe extern "C" fn(*mut c_void, c_int) -> c_int>("cuStreamBeginCapture_v2");
+        let end = driver.get::<unsafe extern "C" fn(*mut c_void, *mut usize) -> c_int>("cuStreamEndCapture");
+        let _current = Device::open(stream.device()).unwrap().enter().unwrap();
+        assert_eq!(begin.unwrap()(stream.as_raw(), 0), 0);
+        assert!(refusal(comm.all_reduce(&mut data, ReduceOp::Sum)).contains("CUDA graph"));
+        assert_eq!(end.unwrap()(stream.as_raw(), &mut 0), 0);
+    }
+    comm.all_reduce(&mut data, ReduceOp::Sum).unwrap();
+    assert_eq!(data.to_vec().unwrap(), [2; 4]);
+}
+
+fn cuda_starts_late_and_no_context_stays_current(comm: &Communicator) {
+    comm.all_reduce(&mut [1.0f32; 4], ReduceOp::Sum).and_then(|()| comm.barrier()).unwrap();
+    assert!(!std::fs::read_to_string("/proc/self/maps").unwrap().contains("libcuda"));
+    let stream = Stream::for_rank(comm).unwrap();
+    for len in [1, 1 << 20] {
+        let (mut data, before) = (DeviceBuffer::<f32>::zeroed(&stream, len).unwrap(), comm.bytes_sent());
+        comm.all_reduce(&mut data, ReduceOp::Sum).and_then(|()| stream.synchronize()).unwrap();
+        assert_eq!(comm.bytes_sent() - before, 4 * len as u64);
+    }
+    assert!(Device::in_use().unwrap().is_none());
+}
+
+fn sends_follow_their_stream(comm: &Communicator) {
+    let (stream, peer) = (Stream::for_rank(comm).unwrap(), 1 - comm.rank());
+    for len in [0, 5, 1 << 20] {
+        let values: Vec<_> = (0..len as i32).collect();
+        let mut data = DeviceBuffer::from_slice(&stream, &values).unwrap();
+        let received = comm.start(Call::recv_any(DeviceBuffer::<i32>::zeroed(&stream, len).unwrap(), 3));
+        comm.all_reduce(&mut data, ReduceOp::Sum).unwrap();
+        comm.send(&data, peer, 3).unwrap();
+        let (received, status) = received.wait();
+        let doubled: Vec<_> = values.iter().map(|value| 2 * value).collect();
+        assert_eq!((status.unwrap().source, received.to_vec().unwrap() == doubled), (Some(peer), true));
+        // A device buffer can meet a host buffer.
+        if comm.rank() == 0 {
+            comm.send(&values, 1, 4).unwrap();
+        } else {
+            comm.recv(&mut data, 0, 4).unwrap();
+            assert!(data.to_vec().unwrap() == values);
+        }
+    }
+}
+
+/// Two ranks as threads, so that both are in the one context, whose own memory is taken by then.
+fn working_memory(_: &str) {
+    let (device, step) = (Device::open(0).unwrap(), Barrier::new(2));
+    device.load_kernels().unwrap();
+    on_threads(2, |comm| {
+        let stream = Stream::new(0).unwrap();
+        let mut buffers = [1 << 20, 300 << 20].map(|len| DeviceBuffer::<u8>::zeroed(&stream, len).unwrap());
+        let free = || {
+            stream.synchronize().unwrap();
+            (step.wait(), device.free_memory().unwrap(), step.wait()).1
+        };
+        let before = free();
+        for data in &mut buffers {
+            comm.all_reduce(data, ReduceOp::Sum).unwrap();
+            let used = (before - free()) / 2;
+            println!("{} MiB per rank after a call of {} MiB", used >> 20, data.len() >> 20);
+            assert!(used <= 256 << 20);
+        }
+        comm.close().unwrap();
+        assert!(before.saturating_sub(free()) <= 8 << 20);
+    });
+}
+
+fn past_four_gibibytes(_: &str) {
+    const LEN: usize = (4 << 30) + 1001;
+    on_threads(2, |comm| {
+        let (stream, device) = (Stream::new(0).unwrap(), Device::open(0).unwrap());
+        let mut data = DeviceBuffer::<u8>::zeroed(&stream, LEN).unwrap();
+        // SAFETY: it is the buffer's stream.
+        let raw = unsafe { oxcl_cuda::Stream::from_raw(device, stream.as_raw()) };
+        let places = [0, 1 << 31, (1 << 32) - 1, 1 << 32, LEN - 1].map(|at| data.as_ptr() as u64 + at as u64);
+        for (value, place) in (1u8..).zip(places) {
+            // SAFETY: one byte, in the buffer and on the stack.
+            unsafe { raw.copy_now(place, &raw const value as u64, 1) }.unwrap();
+        }
+        comm.all_reduce(&mut data, ReduceOp::Sum).unwrap();
+        for (value, place) in (1u8..).zip(places) {
+            let mut sum = 0u8;
+            // SAFETY: as above.
+            unsafe { raw.copy_now(&raw mut sum as u64, place, 1) }.unwrap();
+            assert_eq!(sum, 2 * value);
+        }
+        comm.close().unwrap();
+    });
+}
+
+fn has_room() -> Result<(), String> {
+    has_real_gpu()?;
+    let free = Device::open(0).and_then(Device::free_memory).map_err(|error| error.to_string())?;
+    if free > 12 << 30 { Ok(()) } else { Err("the GPU has less than 12 GiB free".to_owned()) }
+}
+
+pub fn register(suite: &mut Suite) {
+    let pairs = [
+        ("calls_on_two_streams_keep_their_order", calls_on_two_streams_keep_their_order as fn(&Communicator)),
+        ("bad_buffers_are_refused", bad_buffers_are_refused),
+        ("cuda_starts_late_and_no_context_stays_current", cuda_starts_late_and_no_context_stays_current),
+        ("sends_follow_their_stream", sends_follow_their_stream),
+    ];
+    for (name, rank) in pairs {
+        suite.scenario(name, |_| {
+            let comm = Communicator::from_env().unwrap();
+            rank(&comm);
+            comm.close().unwrap();
+        });
+        add(suite, name, has_gpu, move || drop(native(name, 2).run()));
+    }
+    add(suite, format!("{}::nccl", pairs[0].0), crate::has_nccl, move || drop(nccl(pairs[0].0, 2).run()));
+    suite.scenario("past four gibibytes", past_four_gibibytes);
+    add(suite, "past_four_gibibytes", has_room, || drop(native("past four gibibytes", 1).run()));
+    suite.scenario("working memory", working_memory);
+    suite.test_if("working_memory", has_gpu, || {
+        let _alone = GPU.write();
+        print!("{}", native("working memory", 1).run().concat());
+    });
+}

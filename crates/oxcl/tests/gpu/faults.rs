@@ -1,0 +1,180 @@
+//! Failures between ranks while their calls are queued on the GPU.
+
+use std::time::Duration;
+
+use oxcl::cuda::{DeviceBuffer, Stream};
+use oxcl::{Backend, Call, Cause, Communicator, Error, ReduceOp};
+use oxcl_testkit::{Job, Signal, Suite};
+
+use crate::{add, has_gpu, has_nccl, native, nccl};
+
+const LEN: usize = 4096;
+const SHORT: Duration = Duration::from_secs(2);
+
+/// A rank that has made one good call.
+struct Rank {
+    comm: Communicator,
+    stream: Stream,
+    input: DeviceBuffer<f32>,
+    output: DeviceBuffer<f32>,
+    on_nccl: bool,
+}
+
+impl Rank {
+    fn new() -> Self {
+        let comm = Communicator::from_env().unwrap();
+        let stream = Stream::for_rank(&comm).unwrap();
+        let [input, mut output] =
+            [1.0, 0.0].map(|value| DeviceBuffer::from_slice(&stream, &[value; LEN]).unwrap());
+        comm.all_reduce_into(&input, &mut output, ReduceOp::Sum).unwrap();
+        assert_eq!(output.to_vec().unwrap(), [comm.world_size() as f32; LEN]);
+        let on_nccl = comm.recent_calls()[0].call.backend == Backend::Nccl;
+        comm.barrier().unwrap();
+        Self { comm, stream, input, output, on_nccl }
+    }
+
+    /// Checks what the failed call has left behind, and returns its cause.
+    fn aftermath(mut self) -> Cause {
+        let output = self.output.to_vec().unwrap();
+        let error = self.comm.check().expect_err("the stream is past the call, so the failure must be known");
+        println!("{error}");
+        assert!(self.on_nccl || output.iter().all(|value| value.is_nan()), "{:?}", &output[..4]);
+        assert_eq!(self.input.to_vec().unwrap()[..LEN], [1.0; LEN]);
+        let next = self.comm.all_reduce(&mut self.output, ReduceOp::Sum).unwrap_err();
+        let closed = self.comm.close().unwrap_err();
+        assert_eq!([next.cause(), closed.cause()], [error.cause(); 2]);
+        // The GPU is still good for other work.
+        assert_eq!(DeviceBuffer::from_slice(&self.stream, &[7u8]).unwrap().to_vec().unwrap(), [7]);
+        error.cause().unwrap().clone()
+    }
+}
+
+/// Stays alive, and makes no call, until the test ends it.
+fn stall() -> ! {
+    println!("stalled");
+    loop {
+        std::thread::park();
+    }
+}
+
+fn mismatch(_: &str) {
+    let mut rank = Rank::new();
+    if rank.comm.rank() == 1 {
+        rank.input = DeviceBuffer::from_slice(&rank.stream, &[1.0; LEN + 16]).unwrap();
+        rank.output = DeviceBuffer::zeroed(&rank.stream, LEN + 16).unwrap();
+    }
+    // The other rank may have found out already.
+    if rank.comm.all_reduce_into(&rank.input, &mut rank.output, ReduceOp::Sum).is_err() {
+        rank.output = DeviceBuffer::from_slice(&rank.stream, &[f32::NAN]).unwrap();
+    }
+    // NCCL may finish the call first. The error then follows.
+    while rank.on_nccl && rank.comm.check().is_ok() {
+        std::thread::sleep(Duration::from_millis(10));
+    }
+    let Cause::Mismatch { sides } = rank.aftermath() else { panic!("not a mismatch") };
+    let mut sides: Vec<_> = sides.iter().map(|side| (side.ranks.clone(), side.call.count as usize)).collect();
+    sides.sort();
+    assert_eq!(sides, [(vec![0], LEN), (vec![1], LEN + 16)]);
+}
+
+fn death(_: &str) {
+    let mut rank = Rank::new();
+    if rank.comm.rank() == 1 {
+        stall();
+    }
+    rank.comm.all_reduce_into(&rank.input, &mut rank.output, ReduceOp::Sum).unwrap();
+    println!("queued");
+    assert_eq!(rank.aftermath(), Cause::Dead { ranks: vec![1] });
+}
+
+/// The handle of the stuck call gets the error, and the rank that is late is named.
+fn lateness(_: &str) {
+    let Rank { comm, stream, input, output, on_nccl } = Rank::new();
+    if comm.rank() == 1 {
+        stall();
+    }
+    let pending = comm.start(Call::all_reduce_into(input, output, ReduceOp::Sum).timeout(SHORT));
+    let ((input, output), outcome) = pending.wait();
+    let Err(Error::Fault(fault)) = outcome else { panic!("{outcome:?}") };
+    assert_eq!(fault.call.map(|call| call.seq), Some(2));
+    let cause = Rank { comm, stream, input, output, on_nccl }.aftermath();
+    assert_eq!(cause, Cause::Late { ranks: vec![1], waited: SHORT });
+}
+
+/// So many calls queue up behind a stuck one that the driver makes the thread wait.
+fn flood(_: &str) {
+    let Rank { comm, stream, input, mut output, on_nccl } = Rank::new();
+    if comm.rank() == 1 {
+        stall();
+    }
+    for _ in 0..20_000 {
+        _ = comm.run(Call::all_reduce_into(&input, &mut output, ReduceOp::Sum).timeout(SHORT));
+    }
+    assert_eq!(Rank { comm, stream, input, output, on_nccl }.aftermath().ranks(), [1]);
+}
+
+fn abort(_: &str) {
+    let mut rank = Rank::new();
+    if rank.comm.rank() == 1 {
+        stall();
+    }
+    rank.comm.all_reduce_into(&rank.input, &mut rank.output, ReduceOp::Sum).unwrap();
+    std::thread::scope(|scope| {
+        scope.spawn(|| {
+            std::thread::sleep(Duration::from_millis(100));
+            rank.comm.abort("enough");
+        });
+        rank.stream.synchronize().unwrap();
+    });
+    assert_eq!(rank.aftermath(), Cause::Aborted { rank: 0, reason: "enough".to_owned() });
+}
+
+/// The call goes on under its deadline after its communicator is dropped, so the stream does not stay stuck.
+fn dropped(_: &str) {
+    let mut rank = Rank::new();
+    if rank.comm.rank() == 1 {
+        stall();
+    }
+    rank.comm
+        .run(Call::all_reduce_into(&rank.input, &mut rank.output, ReduceOp::Sum).timeout(SHORT))
+        .unwrap();
+    drop((rank.comm, rank.input));
+    assert!(rank.output.to_vec().unwrap().iter().all(|value| rank.on_nccl || value.is_nan()));
+}
+
+/// Runs until all ranks but rank 1 have succeeded.
+fn all_but_rank_1(job: Job, ranks: usize, kill: bool) {
+    let mut running = job.deadline(Duration::from_secs(100)).spawn();
+    let others = || (0..ranks).filter(|&rank| rank != 1);
+    if kill {
+        running.expect(1, "stalled");
+        others().for_each(|rank| running.expect(rank, "queued"));
+        running.signal(1, Signal::KILL);
+    }
+    running.until("the others to end", |running| others().all(|rank| running.status(rank).is_some()));
+    assert!(others().all(|rank| running.status(rank).unwrap().success()), "{}", running.report());
+}
+
+pub fn register(suite: &mut Suite) {
+    let scenarios = [
+        ("mismatch", mismatch as fn(&str), 2),
+        ("death", death, 3),
+        ("lateness", lateness, 3),
+        ("flood", flood, 2),
+        ("abort", abort, 2),
+        ("dropped", dropped, 2),
+    ];
+    for (name, scenario, ranks) in scenarios {
+        suite.scenario(name, scenario);
+        for path in ["kernels", "host", "nccl"] {
+            let (job, needs): (_, fn() -> _) = match path {
+                "nccl" => (nccl(name, ranks), has_nccl),
+                _ => (native(name, ranks).env("OXCL_DEVICE_PATH", path), has_gpu),
+            };
+            add(suite, format!("faults::{name}::{path}"), needs, move || match name {
+                "mismatch" => drop(job.deadline(Duration::from_secs(100)).run()),
+                _ => all_but_rank_1(job, ranks, name == "death"),
+            });
+        }
+    }
+}

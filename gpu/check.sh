@@ -1,0 +1,59 @@
+#!/usr/bin/env bash
+# Tests oxcl on this machine's NVIDIA GPU, or on an emulated one. docs/gpu.md has the details.
+set -euo pipefail
+
+usage() {
+  cat <<'TEXT'
+usage: gpu/check.sh [--from FOLDER] [TEST OPTIONS...]   test on the GPU; with --from, no Rust is needed
+       gpu/check.sh --pack FOLDER                       build the programs for --from and gpu/bench.py
+       gpu/check.sh --emulate [TEST OPTIONS...]         test on the CPU, with an emulated driver (needs g++)
+TEXT
+}
+
+root=$(cd "$(dirname "$0")/.." && pwd)
+target=${CARGO_TARGET_DIR:-$root/target}
+
+# Copies the one program that a cargo command builds.
+build() {
+  local into=$1 program
+  shift
+  program=$(cd "$root" && cargo "$@" --message-format=json-render-diagnostics |
+    sed -n 's/.*"executable":"\([^"]*\)".*/\1/p' | tail -n 1)
+  install -s "$program" "$into"
+}
+
+build_tests() {
+  mkdir -p "$1"
+  build "$1/kernels" test --no-run -p oxcl-cuda --test kernels
+  build "$1/gpu" test --no-run -p oxcl --test gpu
+}
+
+folder=$target/gpu-check
+case ${1:-} in
+  -h | --help)
+    usage
+    exit
+    ;;
+  --pack)
+    build_tests "${2:?$(usage)}"
+    build "$2/oxcl" build --release -p oxcl-cli --bin oxcl
+    exit
+    ;;
+  --from)
+    folder=${2:?$(usage)}
+    shift 2
+    ;;
+  --emulate)
+    shift
+    build_tests "$folder"
+    mkdir -p "$folder/emulated"
+    g++ -std=c++20 -O2 -ffp-contract=off -fno-strict-aliasing -shared -fPIC -pthread \
+      "$root/gpu/emulated_driver.cpp" -o "$folder/emulated/libcuda.so.1"
+    export LD_LIBRARY_PATH=$folder/emulated${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}
+    ;;
+  *) build_tests "$folder" ;;
+esac
+
+# These fail without a GPU, so the tests that follow cannot pass by all being skipped.
+"$folder/kernels" --include-ignored
+"$folder/gpu" "$@"
