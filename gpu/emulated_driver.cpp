@@ -136,6 +136,7 @@ int cuModuleLoadData(void** module, const void*) { return *module = nullptr, wai
 int cuFuncGetAttribute(int* value, int, void*) { return *value = 1024, 0; }
 
 int cuModuleGetFunction(void (**function)(Launch), void*, const char* name) {
+  if (!strcmp(name, "oxcl_scatter")) return *(void**)function = (void*)oxcl_scatter, 0;
 #define NAMED(kernel) if (!strcmp(name, #kernel)) return *function = kernel, 0;
   NAMED(oxcl_copy) NAMED(oxcl_int8) NAMED(oxcl_int32) NAMED(oxcl_int64)
   NAMED(oxcl_float8) NAMED(oxcl_float16) NAMED(oxcl_float32) NAMED(oxcl_float64)
@@ -144,6 +145,11 @@ int cuModuleGetFunction(void (**function)(Launch), void*, const char* name) {
 
 int cuLaunchKernel(void (*kernel)(Launch), u32 blocks, u32, u32, u32, u32, u32, u32, Stream* stream, void** arguments,
                    void**) {
+  if ((void*)kernel == (void*)oxcl_scatter) {
+    return enqueue(stream, [=, scatter = *(Scatter*)arguments[0]] {
+      for (gridDim.x = blocks, blockIdx.x = 0; blockIdx.x < blocks; blockIdx.x++) oxcl_scatter(scatter);
+    });
+  }
   return enqueue(stream, [=, launch = *(Launch*)arguments[0]] {
     for (gridDim.x = blocks, blockIdx.x = 0; blockIdx.x < blocks; blockIdx.x++) kernel(launch);
   });

@@ -283,3 +283,5 @@ KERNEL(oxcl_float8, float, 4, 2)
 KERNEL(oxcl_float16, float, 2, 3)
 KERNEL(oxcl_float32, float, 1, 4)
 KERNEL(oxcl_float64, double, 1, 4)
+
+#include "scatter.cuh"

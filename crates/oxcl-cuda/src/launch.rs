@@ -14,7 +14,7 @@ use oxcl_core::{DataType, ReduceOp, Result, Scalar, bf16, f16};
 use crate::driver::{Handle, cuda};
 use crate::{Current, Stream};
 
-const PTX: &str = concat!(include_str!("../kernels/kernels.ptx"), "\0");
+pub(crate) const PTX: &str = concat!(include_str!("../kernels/kernels.ptx"), "\0");
 const THREADS: u32 = 256;
 const MAX_STEPS: usize = 16;
 const MAX_OPERANDS: usize = 32;
@@ -43,15 +43,17 @@ fn reducing_kernel(dtype: DataType) -> usize {
     }
 }
 
-pub(crate) struct Kernels([Handle; KERNELS.len()]);
+/// The kernels that run steps, and the one that scatters.
+pub(crate) struct Kernels([Handle; KERNELS.len()], pub Handle);
 
 impl Kernels {
     pub fn load(current: &Current) -> Result<Self> {
         let (driver, mut module) = (current.device.driver, ptr::null_mut());
         // SAFETY: `PTX` is a C string. The module is never unloaded.
         unsafe { cuda!(driver, cuModuleLoadData(&mut module, PTX.as_ptr().cast())) }?;
-        let mut kernels = Self([ptr::null_mut(); KERNELS.len()]);
-        for (function, (name, _)) in kernels.0.iter_mut().zip(KERNELS) {
+        let mut kernels = Self([ptr::null_mut(); KERNELS.len()], ptr::null_mut());
+        let named = kernels.0.iter_mut().zip(KERNELS.map(|(name, _)| name));
+        for (function, name) in named.chain([(&mut kernels.1, c"oxcl_scatter")]) {
             // SAFETY: the name is a C string, and both are valid places for the answers.
             unsafe {
                 cuda!(driver, cuModuleGetFunction(function, module, name.as_ptr()))?;

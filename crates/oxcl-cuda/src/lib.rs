@@ -11,6 +11,7 @@ mod device;
 mod driver;
 mod launch;
 mod memory;
+mod scatter;
 mod shareable;
 mod stream;
 
@@ -20,5 +21,6 @@ pub use launch::{
     Call, Compute, Envelope, Input, Launcher, Status, Target, Trouble, Width, not_a_number, spill_slots,
 };
 pub use memory::{Allocation, Pinned};
+pub use scatter::{Pieces, Scatter};
 pub use shareable::Shareable;
 pub use stream::{OwnedStream, Stream, WordOps};

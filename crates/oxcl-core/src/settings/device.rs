@@ -20,6 +20,12 @@ fn device_memory(text: &str) -> Result<usize, String> {
     Some(parse::bytes(text)?).filter(allowed).ok_or_else(|| "expected from 64K to 4G".to_owned())
 }
 
+/// NCCLX spells `auto` as -1.
+fn launch_size<const MOST: usize>(text: &str) -> Result<Option<u32>, String> {
+    let text = if text.trim() == "-1" { "auto" } else { text };
+    Ok(parse::auto_or_number::<1, MOST>(text)?.map(|size| size as u32))
+}
+
 settings! { DEVICE:
     /// The path of `libnccl.so.2`. By default, the system's library paths and PyPI's wheels are searched.
     local NCCL_LIBRARY: Option<String> = parse::text, "nccl_library", ["OXCL_NCCL_LIBRARY"], "";
@@ -28,4 +34,10 @@ settings! { DEVICE:
     shared DEVICE_PATH: Option<DevicePath> = parse::auto_or, "device_path", ["OXCL_DEVICE_PATH"], "auto";
     /// The GPU memory that `native` works in, per rank and communicator. With less, large calls take more steps.
     shared DEVICE_MEMORY: usize = device_memory, "device_memory", ["OXCL_DEVICE_MEMORY"], "240M";
+    /// CUDA blocks of the kernel that puts a sparse all-reduce's blocks in their places.
+    local SPARSE_BLOCKS: Option<u32> = launch_size::<{ i32::MAX as usize }>, "sparse_blocks",
+        ["OXCL_SPARSE_BLOCKS", "NCCL_ALL_REDUCE_SPARSE_BLOCK_NUM_THREAD_BLOCKS"], "auto";
+    /// Threads in each of them, up to 1024.
+    local SPARSE_THREADS: Option<u32> = launch_size::<1024>, "sparse_threads",
+        ["OXCL_SPARSE_THREADS", "NCCL_ALL_REDUCE_SPARSE_BLOCK_THREAD_BLOCK_SIZE"], "auto";
 }

@@ -35,7 +35,7 @@ pub(super) fn nccl_availability(config: &Config) -> Result<String> {
 }
 
 /// The GPU of a call with these buffers. If they do not tell, the one that the thread uses, or the rank's.
-fn device_for(addresses: [*const u8; 2], origin: &Origin) -> Result<&'static Device> {
+pub(crate) fn device_for(addresses: [*const u8; 2], origin: &Origin) -> Result<&'static Device> {
     for address in addresses.into_iter().filter(|address| !address.is_null()) {
         if let Some(device) = Device::holding(address as u64)? {
             return Ok(device);
@@ -46,7 +46,7 @@ fn device_for(addresses: [*const u8; 2], origin: &Origin) -> Result<&'static Dev
 
 /// # Safety
 /// As for [`Stream::from_raw`].
-unsafe fn stream_on(device: &'static Device, stream: usize) -> Stream {
+pub(crate) unsafe fn stream_on(device: &'static Device, stream: usize) -> Stream {
     // SAFETY: the caller's promise.
     unsafe { Stream::from_raw(device, stream as *mut _) }
 }

@@ -2,17 +2,18 @@
 
 use oxcl_core::reduce::{Input, Reducer};
 
-use super::blocks::{self, Blocks, Piece, Run};
+use super::blocks::{self, Piece, Run};
+use super::request::Sum;
 use crate::{OpKind, RawBuffer};
 
 /// Elements per partial sum of overlapping blocks: few enough to stay in the first-level cache.
 const TILE: usize = 1024;
 
-/// Fills `packed`, which holds the runs of `union`, with the sum of `blocks` and with zeros between them.
+/// Fills `packed`, which holds the runs of the union, with the sum of this rank's blocks and with zeros between them.
 ///
 /// # Safety
-/// Both buffers are valid host memory of one type, and apart. `values` holds the blocks.
-pub(super) unsafe fn pack(blocks: &Blocks, values: RawBuffer, union: &[Run], packed: RawBuffer) {
+/// It and the values are valid host memory of one type, and apart.
+pub(super) unsafe fn pack(Sum { values, blocks, union, .. }: &Sum, packed: RawBuffer) {
     let (size, reducer) = (values.dtype.size(), Reducer::new(values.dtype, OpKind::Sum, 1));
     let source = |element: usize| Input { data: values.data.wrapping_add(element * size), wide: false };
     let place = |element: usize| packed.data.wrapping_add(element * size);

@@ -7,6 +7,7 @@
 
 mod agree;
 mod blocks;
+mod device;
 mod host;
 mod request;
 mod rows;
@@ -24,6 +25,8 @@ use crate::{Algorithm, Backend, Buffer, BufferMut, Communicator, Pending, Result
 ///
 /// Ranks may hold different blocks, different numbers of them, or none. Blocks of one rank that overlap are
 /// added in the order given. The values may have any type but the 8-bit floats, and their places are `i64`.
+///
+/// With values in device memory, the places may be there or on the host, and the call waits for the stream.
 ///
 /// ```
 /// use oxcl::{Communicator, Rows, SparseCall};
@@ -115,7 +118,7 @@ impl Communicator {
         request.run(&mut self.dispatcher.turn(&call.options))
     }
 
-    /// Starts `call`, as [`Communicator::start`] does. A call on device memory waits for its stream first.
+    /// Starts `call`, as [`Communicator::start`] does. A call on device memory has finished by then.
     pub fn start_sparse<B: Send + 'static>(&self, call: SparseCall<B>) -> Pending<B> {
         let SparseCall { buffers, locate, length, options } = call;
         let mut buffers = Parked::new(buffers);

@@ -2,7 +2,8 @@
 
 use std::ptr::NonNull;
 
-use super::blocks::{self, Blocks};
+use super::blocks::{self, Blocks, Run};
+use super::device::Gpu;
 use super::{Rows, agree, host, with_room};
 use crate::call::{Options, Request};
 use crate::dispatch::{Dispatcher, Turn};
@@ -29,6 +30,22 @@ pub(super) struct SparseRequest {
     length: usize,
     output: Output,
     options: Options,
+    gpu: Option<Gpu>,
+}
+
+/// What this rank gives to a sum that the ranks have agreed on.
+pub(super) struct Sum {
+    pub values: RawBuffer,
+    pub blocks: Blocks,
+    /// What is summed. It covers every rank's blocks.
+    pub union: Vec<Run>,
+    options: Options,
+}
+
+impl Sum {
+    pub fn all_reduce(&self, turn: &mut Turn<'_>, packed: RawBuffer) -> Result<(), Cause> {
+        agree::step(turn, Call::all_reduce(packed, ReduceOp::Sum), self.options)
+    }
 }
 
 fn check_types(values: RawBuffer, places: RawBuffer, length: usize) -> Result<()> {
@@ -107,26 +124,41 @@ impl SparseRequest {
         sum.options = options;
         dispatcher.check(&sum, [values; 2])?;
         check_types(values, places, length)?;
-        let is_memory = |buffer| Request::new(&sum, [buffer; 2], 0, 1).map(drop);
-        is_memory(places)?;
+        let check = |buffer: RawBuffer| match buffer.memory {
+            Memory::Host => Request::new(&sum, [buffer; 2], 0, 1).map(drop),
+            Memory::Device { .. } => dispatcher.check(&sum, [buffer; 2]).map(drop),
+        };
+        check(places)?;
+        let mut largest = values;
         if let Output::Dense(output) = output {
-            is_memory(output)?;
+            check(output)?;
             check_output(values, output)?;
+            largest = output;
         }
-        if values.memory != Memory::Host {
-            return Err(Error::invalid("a sparse all-reduce takes only host memory"));
-        }
+        let gpu = match values.memory {
+            Memory::Host => None,
+            Memory::Device { stream } => {
+                // SAFETY: the caller vouches for the stream.
+                Some(unsafe { Gpu::new(dispatcher, stream, [largest, values, places]) }?)
+            }
+        };
+        let on_device = gpu.as_ref().filter(|_| places.memory != Memory::Host);
+        // SAFETY: the caller vouches for `places`.
+        let copy = on_device
+            .map(|gpu| unsafe { gpu.read(&dispatcher.context, dispatcher.patience(&options), places) });
+        let copy = copy.transpose()?;
+        let first = copy.as_ref().map_or(places.data.cast_const().cast(), Vec::as_ptr);
         let mut starts = with_room(places.count)?;
         for block in 0..places.count {
-            // SAFETY: the caller vouches for `places`, which holds this many `i64`.
-            let place = unsafe { places.data.cast::<i64>().add(block).read_unaligned() };
+            // SAFETY: `places` or its copy holds this many `i64`.
+            let place = unsafe { first.add(block).read_unaligned() };
             starts.push((start(block, place, length, output)?, block));
         }
-        Ok(Self { values, starts, length, output, options })
+        Ok(Self { values, starts, length, output, options, gpu })
     }
 
     pub fn is_on_device(&self) -> bool {
-        self.values.memory != Memory::Host
+        self.gpu.is_some()
     }
 
     /// Makes the call as the collective of `turn`.
@@ -145,26 +177,35 @@ impl SparseRequest {
     fn sum_into(self, turn: &mut Turn<'_>, call: Signature, output: RawBuffer) -> Result<(), Cause> {
         let blocks = Blocks::new(self.starts, self.length, 1);
         let union = agree::elements(turn, call, || blocks.runs())?;
-        // The start of the output serves as the packed buffer, so the values need no memory of their own.
-        let packed = RawBuffer { count: blocks::covered(&union), ..output };
+        let sum = Sum { values: self.values, blocks, union, options: self.options };
         // SAFETY: `new` checked both buffers and every offset, and the union lies within the output.
-        unsafe { host::pack(&blocks, self.values, &union, packed) };
-        agree::step(turn, Call::all_reduce(packed, ReduceOp::Sum), self.options)?;
-        // SAFETY: as above.
-        unsafe { host::spread(&union, output) };
-        Ok(())
+        unsafe {
+            if let Some(gpu) = self.gpu {
+                return gpu.sum(turn, &sum, output, true);
+            }
+            // The start of the output serves as the packed buffer, so the values need no memory of their own.
+            let packed = RawBuffer { count: blocks::covered(&sum.union), ..output };
+            host::pack(&sum, packed);
+            sum.all_reduce(turn, packed).map(|()| host::spread(&sum.union, output))
+        }
     }
 
-    fn sum_rows(self, turn: &mut Turn<'_>, call: Signature, rows: &mut Rows) -> Result<(), Cause> {
+    fn sum_rows(mut self, turn: &mut Turn<'_>, call: Signature, rows: &mut Rows) -> Result<(), Cause> {
         let blocks = Blocks::new(self.starts, 1, self.length);
         let union = agree::rows(turn, call, &blocks.runs())?;
-        let rank = turn.dispatcher.context.rank();
-        let packed =
-            rows.prepare(&union, self.length, self.values).map_err(|error| Cause::broken(rank, error))?;
+        let sum = Sum { values: self.values, blocks, union, options: self.options };
+        let room = rows.prepare(&sum, self.length, self.gpu.as_mut());
+        let packed = room.map_err(|error| Cause::broken(turn.dispatcher.context.rank(), error))?;
         // SAFETY: `new` checked the values, and `packed` was just made for the union.
-        unsafe { host::pack(&blocks, self.values, &union, packed) };
-        agree::step(turn, Call::all_reduce(packed, ReduceOp::Sum), self.options)?;
-        rows.finish(&union, packed);
+        unsafe {
+            if let Some(gpu) = self.gpu {
+                gpu.sum(turn, &sum, packed, false)?;
+            } else {
+                host::pack(&sum, packed);
+                sum.all_reduce(turn, packed)?;
+            }
+        }
+        rows.finish(&sum.union, packed);
         Ok(())
     }
 }

@@ -1,12 +1,19 @@
 //! The result of a sparse all-reduce that stays sparse.
 
+use std::sync::Arc;
+
+use oxcl_cuda::{Allocation, Device};
+
 use super::blocks::{self, Run};
+use super::device::Gpu;
+use super::request::Sum;
 use super::with_room;
+use crate::backend::device::stream_on;
 use crate::{BufferMut, DataType, Element, Error, Memory, RawBuffer, Result};
 
 /// Rows of a matrix, by ascending index and each once: what [`SparseCall::all_reduce_rows`] gives.
 ///
-/// A call that is given the result of an earlier one reuses its memory.
+/// The values are in the same kind of memory as the call's. A call that is given the result of an earlier one reuses its memory.
 ///
 /// [`SparseCall::all_reduce_rows`]: crate::SparseCall::all_reduce_rows
 #[derive(Default)]
@@ -14,8 +21,43 @@ pub struct Rows {
     indices: Vec<i64>,
     /// The type and number of the values, once a call has succeeded.
     holds: Option<(DataType, usize)>,
+    room: Room,
+}
+
+/// Memory for the values.
+enum Room {
     /// Words, so that they are aligned for any type.
-    words: Vec<u64>,
+    Host(Vec<u64>),
+    /// With its size in bytes.
+    Device(Arc<Allocation>, usize),
+}
+
+impl Default for Room {
+    fn default() -> Self {
+        Self::Host(Vec::new())
+    }
+}
+
+impl Room {
+    fn new(bytes: usize, gpu: Option<&Gpu>) -> Result<Self> {
+        if let Some(gpu) = gpu {
+            return Ok(Self::Device(gpu.allocate(bytes)?, bytes));
+        }
+        let len = bytes.div_ceil(size_of::<u64>());
+        let mut words = with_room(len)?;
+        words.resize(len, 0);
+        Ok(Self::Host(words))
+    }
+
+    fn serves(&self, bytes: usize, gpu: Option<&Gpu>) -> bool {
+        match (self, gpu) {
+            (Self::Host(words), None) => bytes <= size_of_val(&words[..]),
+            (Self::Device(memory, size), Some(gpu)) => {
+                bytes <= *size && memory.stream().device().ordinal() == gpu.own.device().ordinal()
+            }
+            _ => false,
+        }
+    }
 }
 
 impl Rows {
@@ -27,11 +69,16 @@ impl Rows {
     /// The rows, one after another. Refused unless they are in host memory, and `T` is the call's type.
     pub fn values<T: Element>(&self) -> Result<&[T]> {
         let count = self.count_of(T::DTYPE)?;
+        let Room::Host(words) = &self.room else {
+            return Err(Error::invalid("the rows are in device memory: use copy_values"));
+        };
         // SAFETY: the words hold `count` values, are aligned for any `Element`, and any bytes are a valid one.
-        Ok(unsafe { std::slice::from_raw_parts(self.words.as_ptr().cast(), count) })
+        Ok(unsafe { std::slice::from_raw_parts(words.as_ptr().cast(), count) })
     }
 
-    /// Copies the rows, one after another, to a buffer of exactly their type and length.
+    /// Copies the rows, one after another, to a buffer of exactly their type and length, in any memory.
+    ///
+    /// This waits for the stream of a device buffer.
     pub fn copy_values(&self, into: &mut (impl BufferMut + ?Sized)) -> Result<()> {
         let into = into.raw_mut();
         let count = self.count_of(into.dtype)?;
@@ -41,11 +88,24 @@ impl Rows {
                 into.count
             )));
         }
-        if into.memory != Memory::Host {
-            return Err(Error::invalid("the rows are in host memory, but the buffer is not"));
+        let (to, bytes) = (into.data as u64, count * into.dtype.size());
+        let from = match &self.room {
+            _ if bytes == 0 => return Ok(()),
+            Room::Host(words) => words.as_ptr() as u64,
+            Room::Device(memory, _) => memory.address(),
+        };
+        // SAFETY: both hold that many bytes, the buffer is borrowed exclusively, and it vouches for its stream.
+        unsafe {
+            match (into.memory, &self.room) {
+                (Memory::Device { stream }, _) => {
+                    let nowhere =
+                        || Error::invalid(format!("the buffer, at {to:#x}, is not in any GPU's memory"));
+                    stream_on(Device::holding(to)?.ok_or_else(nowhere)?, stream).copy_now(to, from, bytes)?;
+                }
+                (Memory::Host, Room::Device(memory, _)) => memory.stream().copy_now(to, from, bytes)?,
+                (Memory::Host, Room::Host(words)) => into.data.copy_from(words.as_ptr().cast(), bytes),
+            }
         }
-        // SAFETY: both hold `count` elements, and the buffer is borrowed exclusively.
-        unsafe { into.data.copy_from_nonoverlapping(self.words.as_ptr().cast(), count * into.dtype.size()) };
         Ok(())
     }
 
@@ -58,22 +118,29 @@ impl Rows {
         }
     }
 
-    /// Forgets the rows, and gives room for those of `union`, each `length` elements like those of `values`.
-    pub(super) fn prepare(&mut self, union: &[Run], length: usize, values: RawBuffer) -> Result<RawBuffer> {
+    /// Forgets the rows, and gives room for those of `sum`, each of `length` elements.
+    pub(super) fn prepare(&mut self, sum: &Sum, length: usize, gpu: Option<&mut Gpu>) -> Result<RawBuffer> {
         self.indices.clear();
         self.holds = None;
-        let rows = blocks::covered(union);
+        let rows = blocks::covered(&sum.union);
         if self.indices.capacity() < rows {
             self.indices = with_room(rows)?;
         }
         let count = rows.saturating_mul(length);
-        let words = count.saturating_mul(values.dtype.size()).div_ceil(size_of::<u64>());
-        if self.words.len() < words {
-            self.words = Vec::new();
-            self.words = with_room(words)?;
-            self.words.resize(words, 0);
+        let bytes = count.saturating_mul(sum.values.dtype.size());
+        if !self.room.serves(bytes, gpu.as_deref()) {
+            // The old memory goes first, so that the two need not fit side by side.
+            self.room = Room::default();
+            self.room = Room::new(bytes, gpu.as_deref())?;
         }
-        Ok(RawBuffer { data: self.words.as_mut_ptr().cast(), count, ..values })
+        let data = match &mut self.room {
+            Room::Host(words) => words.as_mut_ptr().cast(),
+            Room::Device(memory, _) => {
+                gpu.into_iter().for_each(|gpu| gpu.keep(memory.clone()));
+                memory.address() as *mut u8
+            }
+        };
+        Ok(RawBuffer { data, count, ..sum.values })
     }
 
     /// Declares that the room from `prepare` now holds the sums.

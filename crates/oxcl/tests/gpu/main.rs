@@ -7,6 +7,8 @@
 mod behaviour;
 mod conformance;
 mod faults;
+#[path = "../sparse/device.rs"]
+mod sparse;
 
 use std::sync::RwLock;
 
@@ -114,5 +116,6 @@ fn main() {
     behaviour::register(&mut suite);
     conformance::register(&mut suite);
     faults::register(&mut suite);
+    sparse::register(&mut suite);
     suite.run()
 }

@@ -4,6 +4,8 @@ mod asynchronous;
 mod collectives;
 mod numbers;
 mod refusals;
+#[path = "../sparse/mod.rs"]
+mod sparse;
 mod subgroups;
 mod training;
 mod transfers;
@@ -39,6 +41,7 @@ fn main() {
     collectives::register(&mut suite);
     numbers::register(&mut suite);
     refusals::register(&mut suite);
+    sparse::register(&mut suite);
     subgroups::register(&mut suite);
     training::register(&mut suite);
     transfers::register(&mut suite);
