@@ -29,6 +29,7 @@ static struct { unsigned x; } threadIdx{0}, blockDim{1}, blockIdx, gridDim;
 #define __noinline__
 #define __shared__ static
 #define __syncthreads_or(flag) (flag)
+#define __threadfence()
 #define __threadfence_system() std::atomic_thread_fence(std::memory_order_seq_cst)
 
 static float from_half(unsigned bits) { return __builtin_bit_cast(_Float16, (unsigned short)bits); }

@@ -1,4 +1,4 @@
-// The kernels that run a schedule's steps. No kernel waits: streams wait, between kernels.
+// The kernels that run a schedule's steps. No kernel waits for a peer: streams do, between kernels.
 //
 // The structs here mirror src/launch.rs, which says what the fields mean. After a change, run
 // gpu/build_kernels.py. Every loop strides by the launch's shape, so any shape gives the same result.
@@ -8,6 +8,8 @@
 constexpr int MAX_STEPS = 16, MAX_OPERANDS = 32, MAX_NOTES = 40;
 // With inputs taken in pairs, this many pending sums serve a step of 16 inputs.
 constexpr int LEVELS = 3;
+// How often a block looks for the first block's verdict.
+constexpr int PATIENCE = 200;
 
 enum Action : u32 { COPY, ACCUMULATE, FINISH };
 enum Form : u32 { NARROW, WIDE, SCALED };
@@ -31,9 +33,14 @@ struct Status {
   u64 failed, hold, call, trouble, peer, expected_count, signature[3];
 };
 
+// What the first block has found out, for the others. `stamp` is twice the launch's, plus 1 if it is refused.
+struct Verdict {
+  u64 stamp, data[MAX_OPERANDS];
+};
+
 struct Launch {
   Chunk factor, not_a_number;
-  u64 status, poison[2], call, seq, fields;
+  u64 status, verdict, stamp, poison[2], call, seq, fields;
   u32 type, op, ranks, step_count, operand_count, note_count;
   Step steps[MAX_STEPS];
   Operand operands[MAX_OPERANDS];
@@ -122,8 +129,8 @@ __device__ inline void report(const Launch& launch, const u32* troubles) {
   status->failed = 1;
 }
 
-// Whether this block may go on. If so, `data` holds each operand's address.
-__device__ inline bool admit(const Launch& launch, u64* data) {
+// Whether the launch may go on. If so, `data` holds each operand's address.
+__device__ inline bool examine(const Launch& launch, u64* data) {
   __shared__ u32 troubles[MAX_OPERANDS];
   bool refused = threadIdx.x == blockDim.x - 1 && ((volatile Status*)launch.status)->failed;
 #pragma unroll 1
@@ -134,6 +141,31 @@ __device__ inline bool admit(const Launch& launch, u64* data) {
   if (!__syncthreads_or(refused)) return true;
   if (threadIdx.x == 0) report(launch, troubles);
   return false;
+}
+
+// As `examine`, which only the first block should run: reads of one address in host memory take turns, at a
+// microsecond each. A block that does not hear from the first one soon runs it after all.
+__device__ inline bool admit(const Launch& launch, u64* data) {
+  volatile Verdict* verdict = (volatile Verdict*)launch.verdict;
+  bool told = false;
+#pragma unroll 1
+  for (int tries = 0; blockIdx.x > 0 && threadIdx.x == 0 && tries < PATIENCE && !told; tries++) {
+    told = verdict->stamp / 2 == launch.stamp;
+    __threadfence();
+  }
+  if (__syncthreads_or(told)) {
+#pragma unroll 1
+    for (u32 i = threadIdx.x; i < launch.operand_count; i += blockDim.x) data[i] = verdict->data[i];
+    return !__syncthreads_or(threadIdx.x == 0 && verdict->stamp % 2);
+  }
+  const bool admitted = examine(launch, data);
+  if (blockIdx.x == 0 && threadIdx.x == 0 && gridDim.x > 1) {
+#pragma unroll 1
+    for (u32 i = 0; i < launch.operand_count; i++) verdict->data[i] = data[i];
+    __threadfence();
+    verdict->stamp = 2 * launch.stamp + !admitted;
+  }
+  return admitted;
 }
 
 // Copies `bytes` bytes, or with no source, fills them with `filler`.

@@ -8,6 +8,7 @@ use std::ffi::CStr;
 use std::ops::Range;
 use std::ptr;
 use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 
 use oxcl_core::{DataType, ReduceOp, Result, Scalar, bf16, f16};
 
@@ -111,10 +112,17 @@ pub struct Call {
     pub number: u64,
     /// The device address of the [`Status`].
     pub status: u64,
+    /// [`Call::NOTEPAD`] bytes of device memory, zeroed at first, through which a launch's blocks talk.
+    pub notepad: u64,
     /// The device addresses of this rank's outboxes, or 0. An outbox's first word is its poison.
     pub outboxes: [u64; 2],
     /// CUDA blocks per launch. With 0, the amount of work chooses.
     pub blocks: u32,
+}
+
+impl Call {
+    /// The length of [`Call::notepad`].
+    pub const NOTEPAD: usize = 8 * (1 + MAX_OPERANDS);
 }
 
 /// How an input is stored.
@@ -215,6 +223,9 @@ struct Launch {
     factor: [u8; 16],
     not_a_number: [u8; 16],
     status: u64,
+    verdict: u64,
+    /// Tells its verdict from those of earlier launches.
+    stamp: u64,
     poison: [u64; 2],
     call: u64,
     signature: [u64; 2],
@@ -285,6 +296,8 @@ impl<'a> Launcher<'a> {
             factor: if let ReduceOp::PreMulSum(factor) = call.op { factor_lanes(factor) } else { [0; 16] },
             not_a_number: not_a_number(call.dtype),
             status: call.status,
+            verdict: call.notepad,
+            stamp: 0,
             poison: call.outboxes,
             call: call.number,
             signature: call.signature,
@@ -404,6 +417,8 @@ impl<'a> Launcher<'a> {
         } else {
             self.blocks
         };
+        static STAMPS: AtomicU64 = AtomicU64::new(1);
+        self.launch.stamp = STAMPS.fetch_add(1, Relaxed);
         let (function, stream) = (self.kernels.0[kernel], self.stream.raw());
         let mut arguments = [(&raw mut self.launch).cast()];
         let (arguments, extra) = (arguments.as_mut_ptr(), ptr::null_mut());

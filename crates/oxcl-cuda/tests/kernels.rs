@@ -7,10 +7,10 @@ use std::sync::Arc;
 use oxcl_core::reduce::{self, Reducer};
 use oxcl_core::{DataType, F8E4M3, F8E5M2, OpKind, ReduceOp, Scalar, bf16, f16};
 use oxcl_cuda::{
-    Allocation, Call, Compute, Device, Input, Launcher, OwnedStream, Target, Width, spill_slots,
+    Allocation, Call, Compute, Device, Input, Launcher, OwnedStream, Status, Target, Width, spill_slots,
 };
 
-/// The same bytes on the host and on the device. The first 64 are the launches' status.
+/// The same bytes on the host and on the device.
 struct Mirror {
     host: Vec<u8>,
     device: Allocation,
@@ -33,9 +33,21 @@ impl Mirror {
         blocks: u32,
         steps: impl FnOnce(&mut Launcher),
     ) {
-        let (stream, status) = (**self.device.stream().as_ref(), self.device.address());
+        let own = Mirror::new(self.device.stream(), vec![0; size_of::<Status>() + Call::NOTEPAD]);
+        let (stream, status) = (**self.device.stream().as_ref(), own.device.address());
+        let notepad = status + size_of::<Status>() as u64;
         let ranks = ranks as u32;
-        let call = Call { dtype, op, ranks, signature: [0; 2], number: 1, status, outboxes: [0; 2], blocks };
+        let call = Call {
+            dtype,
+            op,
+            ranks,
+            signature: [0; 2],
+            number: 1,
+            status,
+            notepad,
+            outboxes: [0; 2],
+            blocks,
+        };
         let current = stream.device().enter().unwrap();
         // SAFETY: every step stays inside the allocation.
         let mut launcher = unsafe { Launcher::new(&current, stream, &call) }.unwrap();

@@ -178,6 +178,7 @@ impl KernelPath {
             signature: [seq, fields],
             number: queue.number,
             status: self.waits.board.status_address(),
+            notepad: self.mesh.notepad,
             outboxes: self.mesh.outboxes,
             blocks: work.signature.channels.into(),
         };

@@ -6,7 +6,7 @@
 //!   crosses hosts. It also serves small calls of processes that share a GPU, because any kernel there costs
 //!   a switch between their contexts, and a copy does not.
 //!
-//! Either way no kernel waits. Streams wait for words in host memory, which a CPU thread can always set.
+//! Either way no kernel waits for a peer. Streams wait for words in host memory, which a CPU thread can always set.
 
 #![allow(unsafe_code)]
 

@@ -20,6 +20,8 @@ use crate::wait::{Patience, Waiter};
 /// Host memory is the scarcer kind, and the bus is slow enough to hide more meetings.
 const PINNED_HALF: usize = 2 << 20;
 
+const _: () = assert!(128 + oxcl_cuda::Call::NOTEPAD <= 64 * 8);
+
 /// Where things lie in an outbox. All ranks derive the same.
 #[derive(Debug, Clone, Copy)]
 pub(super) struct Shape {
@@ -48,7 +50,7 @@ impl Shape {
 
     /// The first word of the envelope of the `post`th post to `peer`.
     pub fn envelope(&self, peer: usize, post: u64) -> usize {
-        32 + 8 * peer + 4 * (post % 2) as usize
+        64 + 8 * peer + 4 * (post % 2) as usize
     }
 
     /// The first word of a half's list of messages.
@@ -97,6 +99,8 @@ pub(super) struct Mesh {
     /// Our outboxes: on the device, and in host memory. One that no peer reads is 0.
     pub outboxes: [u64; 2],
     pub scratch: u64,
+    /// The kernels' own memory, in the gap before the envelopes of the outbox on the device.
+    pub notepad: u64,
     /// By rank, this one included.
     pub neighbours: Vec<Neighbour>,
 }
@@ -258,6 +262,12 @@ impl Mesh {
         // No rank leaves before all have mapped its memory, so that it may exit right after its first call.
         handover.swap(|_| (0, None), |_, _, _| Ok(()))?;
         let outboxes = [exported.map_or(0, |_| address), pinned.map_or(0, |(words, _)| words.address(0))];
-        Ok(Self { shape, outboxes, scratch: address + shape.bytes() as u64, neighbours })
+        Ok(Self {
+            shape,
+            outboxes,
+            scratch: address + shape.bytes() as u64,
+            notepad: address + 128,
+            neighbours,
+        })
     }
 }

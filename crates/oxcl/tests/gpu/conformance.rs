@@ -109,7 +109,7 @@ pub fn register(suite: &mut Suite) {
         let words = ["compute-sanitizer", "--error-exitcode=1", "--report-api-errors=no", "--tool", tool];
         let job = processes(2, "kernels").argument("short").wrapper(|_| words.map(String::from).into());
         add(suite, format!("conformance::sanitizer::{tool}"), has_sanitizer, || {
-            assert!(job.run().iter().all(|output| output.contains(" 0 errors")));
+            assert!(job.run().iter().all(|output| output.contains("SUMMARY: 0 ")));
         });
     }
 }
