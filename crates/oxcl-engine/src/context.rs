@@ -1,7 +1,7 @@
 //! What all parts of one communicator share.
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 
 use oxcl_core::Result;
 use oxcl_core::settings::Config;
@@ -27,6 +27,8 @@ pub struct Context {
     pub transfers: CallRing,
     /// The payload that this rank has sent, in bytes.
     pub bytes_sent: AtomicU64,
+    /// Whether the device has calls to finish, which the ring counts as ended once they are queued.
+    pub device_is_busy: AtomicBool,
 }
 
 impl Context {
@@ -40,6 +42,7 @@ impl Context {
             collectives: CallRing::default(),
             transfers: CallRing::default(),
             bytes_sent: AtomicU64::new(0),
+            device_is_busy: AtomicBool::new(false),
         })
     }
 

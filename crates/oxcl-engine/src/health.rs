@@ -1,14 +1,30 @@
-//! Whether a communicator has failed. The first cause stands for ever.
+//! Whether a communicator has failed, and why.
+//!
+//! An executor's cause is only a suspicion: it ends this rank's waits at once, and the watchdog turns it into
+//! the verdict that all ranks give. The first verdict stands for ever.
 
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Release};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
 
 use oxcl_core::{Cause, Error, Fault, Signature, lock};
+use oxcl_transport::Doorbell;
+
+/// The wait for a verdict, which the watchdog ends much sooner. It is counted in naps, so that a rank which
+/// is frozen meanwhile still hears the verdict when it wakes.
+const NAPS: u32 = 50;
+const NAP: Duration = Duration::from_millis(100);
 
 #[derive(Default)]
 struct State {
-    first: Option<(Option<Signature>, Cause)>,
+    /// The first call that failed.
+    call: Option<Signature>,
+    suspicion: Option<Cause>,
+    verdict: Option<Cause>,
+    /// Wakes the watchdog, for as long as a verdict can be expected of it.
+    watchdog: Option<Arc<Doorbell>>,
+    loss: Option<(Cause, Instant)>,
     listeners: Vec<Box<dyn FnOnce() + Send>>,
 }
 
@@ -16,12 +32,15 @@ struct State {
 pub struct Health {
     rank: usize,
     failed: AtomicBool,
+    has_loss: AtomicBool,
     state: Mutex<State>,
+    settled: Condvar,
 }
 
 impl Health {
     pub(crate) fn new(rank: usize) -> Self {
-        Self { rank, failed: AtomicBool::new(false), state: Mutex::default() }
+        let (failed, has_loss, state, settled) = Default::default();
+        Self { rank, failed, has_loss, state, settled }
     }
 
     /// Whether every wait must end.
@@ -35,43 +54,57 @@ impl Health {
     /// It must not block, and must not hold the [`Context`](crate::Context), which would then never be freed.
     pub fn on_failure(&self, listener: impl FnOnce() + Send + 'static) {
         let mut state = lock(&self.state);
-        if state.first.is_none() {
+        if !self.has_failed() {
             return state.listeners.push(Box::new(listener));
         }
         drop(state);
         listener();
     }
 
-    /// Fails the communicator, unless it has failed already. Never blocks.
+    /// Fails the communicator on a suspicion, unless it has failed already. Never blocks.
     #[cold]
     pub fn report(&self, call: Option<Signature>, cause: Cause) {
         let mut state = lock(&self.state);
-        state.first.get_or_insert((call, cause));
+        if !self.has_failed() {
+            (state.call, state.suspicion) = (call, Some(cause));
+            state.watchdog.iter().for_each(|watchdog| watchdog.ring());
+            self.end_waits(state);
+        }
+    }
+
+    fn end_waits(&self, mut state: MutexGuard<'_, State>) {
         self.failed.store(true, Release);
         let listeners = std::mem::take(&mut state.listeners);
         drop(state);
         listeners.into_iter().for_each(|listener| listener());
     }
 
-    /// The cause so far, for an executor that stops because the communicator has failed.
+    /// The cause so far, for an executor that stops because the communicator has failed. Never blocks.
     #[inline]
     pub fn check(&self) -> Result<(), Cause> {
-        if self.has_failed() { self.first_cause().map_or(Ok(()), Err) } else { Ok(()) }
+        if self.has_failed() { self.cause_so_far().map_or(Ok(()), Err) } else { Ok(()) }
     }
 
     #[cold]
-    fn first_cause(&self) -> Option<Cause> {
-        lock(&self.state).first.as_ref().map(|(_, cause)| cause.clone())
+    fn cause_so_far(&self) -> Option<Cause> {
+        let state = lock(&self.state);
+        state.verdict.as_ref().or(state.suspicion.as_ref()).cloned()
     }
 
-    /// Reports `cause`, and gives the error for `call`, which names the communicator's first cause.
+    /// Reports `cause`, waits briefly for the verdict, and gives the error for `call`.
     #[cold]
     pub fn fail(&self, call: Option<Signature>, cause: Cause) -> Error {
         self.report(call, cause.clone());
         let mut state = lock(&self.state);
-        let (first_call, cause) = state.first.get_or_insert((call, cause));
-        *first_call = first_call.or(call);
-        let mut fault = Fault::new(self.rank, *first_call, cause.clone());
+        state.call = state.call.or(call);
+        for _ in 0..NAPS {
+            let awaited = |state: &mut State| state.verdict.is_none() && state.watchdog.is_some();
+            let woken = self.settled.wait_timeout_while(state, NAP, awaited);
+            state = woken.unwrap_or_else(PoisonError::into_inner).0;
+        }
+        let suspicion = state.suspicion.clone().unwrap_or(cause);
+        let cause = state.verdict.get_or_insert(suspicion).clone();
+        let mut fault = Fault::new(self.rank, state.call, cause);
         fault.context = Some(oxcl_trace::training::current().to_string()).filter(|text| !text.is_empty());
         Error::Fault(Arc::new(fault))
     }
@@ -80,5 +113,40 @@ impl Health {
     #[inline]
     pub fn result(&self) -> Result<(), Error> {
         self.check().map_err(|cause| self.fail(None, cause))
+    }
+
+    /// What has been known for `age`, but is no failure until somebody depends on it: that ranks have died,
+    /// or that all others have left.
+    pub fn loss(&self, age: Duration) -> Option<Cause> {
+        let state = self.has_loss.load(Acquire).then(|| lock(&self.state))?;
+        state.loss.as_ref().filter(|(_, since)| since.elapsed() >= age).map(|(cause, _)| cause.clone())
+    }
+
+    /// Makes do with this rank's own suspicion from now on, so that nothing waits for other ranks.
+    pub fn stop_waiting(&self) {
+        lock(&self.state).watchdog = None;
+        self.settled.notify_all();
+    }
+
+    pub(crate) fn expect_verdicts(&self, watchdog: Arc<Doorbell>) {
+        lock(&self.state).watchdog = Some(watchdog);
+    }
+
+    pub(crate) fn suspicion(&self) -> Option<(Option<Signature>, Cause)> {
+        let state = self.has_failed().then(|| lock(&self.state))?;
+        Some((state.call, state.suspicion.clone()?))
+    }
+
+    pub(crate) fn note_loss(&self, cause: Cause) {
+        lock(&self.state).loss.get_or_insert_with(|| (cause, Instant::now()));
+        self.has_loss.store(true, Release);
+    }
+
+    /// Fails the communicator with the ranks' verdict.
+    pub(crate) fn settle(&self, verdict: Cause) {
+        let mut state = lock(&self.state);
+        state.verdict.get_or_insert(verdict);
+        self.settled.notify_all();
+        self.end_waits(state);
     }
 }

@@ -13,10 +13,12 @@ pub mod host;
 pub mod p2p;
 mod plan;
 pub mod wait;
+mod watchdog;
 mod work;
 
 pub use completion::{Completion, Status};
 pub use context::Context;
 pub use health::Health;
 pub use plan::Plan;
+pub use watchdog::Watchdog;
 pub use work::Work;

@@ -17,6 +17,8 @@ pub type Header = [u64; 3];
 pub enum LinkError {
     /// The peer closed its end or died, and all that it sent has been read.
     Closed,
+    /// The peer's process answered that it has dropped this group.
+    Retired,
     /// No route to the peer works.
     Unreachable(String),
     /// The peer broke the link's protocol.
@@ -31,6 +33,7 @@ impl LinkError {
     pub fn blame(self, rank: usize, peer: usize) -> Cause {
         match self {
             Self::Closed => Cause::Dead { ranks: vec![peer] },
+            Self::Retired => Cause::Closed { rank: peer },
             Self::Unreachable(why) => Cause::broken(peer, format!("rank {rank} cannot reach it: {why}")),
             Self::Malformed(what) => Cause::broken(peer, format!("it sent rank {rank} {what}")),
             Self::Local(error) => Cause::broken(rank, error),

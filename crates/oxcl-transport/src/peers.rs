@@ -23,6 +23,8 @@ pub enum Lane {
     DeviceControl,
     /// The watchdog. Always a plain socket.
     Watch,
+    /// Where the watchdog calls again when its link ends, to tell a cut from a death. Always a plain socket.
+    WatchAgain,
 }
 
 impl Lane {
@@ -33,6 +35,7 @@ impl Lane {
             Self::PointToPoint => 0x200,
             Self::DeviceControl => 0x201,
             Self::Watch => 0x202,
+            Self::WatchAgain => 0x2ff,
         }
     }
 }
@@ -40,6 +43,8 @@ impl Lane {
 /// What all groups of one job share in this process.
 struct Job {
     switchboard: Switchboard,
+    /// The id of the group of all its ranks.
+    id: u64,
     cards: Vec<Card>,
     transport: Option<Transport>,
     /// Whether the ranks under each kernel outnumber its cores.
@@ -94,8 +99,9 @@ impl Peers {
         }
         let members = (0..cards.len() as u32).collect();
         let switchboard = Switchboard::start(listener.sockets, rank as u32, key)?;
-        let job = Job { switchboard, crowded: crowding(&cards), cards, transport };
-        Ok(Self::group(Arc::new(job), digest([&b"group"[..], &key]), rank, members))
+        let id = digest([&b"group"[..], &key]);
+        let job = Job { switchboard, id, crowded: crowding(&cards), cards, transport };
+        Ok(Self::group(Arc::new(job), id, rank, members))
     }
 
     fn group(job: Arc<Job>, id: u64, rank: usize, members: Vec<u32>) -> Self {
@@ -126,6 +132,11 @@ impl Peers {
     /// The same on all members, and different for every group.
     pub fn id(&self) -> u64 {
         self.0.id
+    }
+
+    /// Whether [`Peers::subgroup`] made it, so that other members may not have made it yet.
+    pub fn is_subgroup(&self) -> bool {
+        self.0.id != self.0.job.id
     }
 
     /// This rank's number in the group.
@@ -201,7 +212,8 @@ impl Port {
     pub fn request(&self, peer: usize) {
         let Group { job, members, rank, shared_payload, .. } = &*self.peers.0;
         let routes = self.peers.card(*rank).routes_to(self.peers.card(peer), job.transport);
-        let buffer_bytes = shared_payload.filter(|_| !matches!(self.lane, Lane::DeviceControl | Lane::Watch));
+        let buffer_bytes = shared_payload
+            .filter(|_| !matches!(self.lane, Lane::DeviceControl | Lane::Watch | Lane::WatchAgain));
         job.switchboard.dial(self.line(), members[peer], routes, buffer_bytes);
     }
 

@@ -148,7 +148,7 @@ fn a_rank_or_group_that_is_gone_refuses_at_once() {
         assert!(matches!(End::dialling(&peers[0], 2).receive(0), Err(LinkError::Closed)));
         drop(peers[1].subgroup(&[0, 1], "pair"));
         let pair = peers[0].subgroup(&[0, 1], "pair").unwrap();
-        assert!(matches!(End::dialling(&pair, 1).receive(0), Err(LinkError::Closed)));
+        assert!(matches!(End::dialling(&pair, 1).receive(0), Err(LinkError::Retired)));
     }
 }
 

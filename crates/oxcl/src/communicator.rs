@@ -5,9 +5,10 @@
 use std::collections::HashMap;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use oxcl_core::settings::Config;
-use oxcl_engine::Context;
+use oxcl_engine::{Context, Watchdog};
 use oxcl_transport::Peers;
 
 use crate::builder::Origin;
@@ -15,6 +16,9 @@ use crate::call::Options;
 use crate::dispatch::Dispatcher;
 use crate::pending::{Flight, Parked};
 use crate::{Builder, Call, CallRecord, Cause, Pending, Result, Status};
+
+/// How long after a rank's end [`Communicator::check`] still takes this rank to be finishing their last call.
+const LAST_CALL: Duration = Duration::from_secs(1);
 
 /// One rank's connection to the other ranks of a group.
 ///
@@ -36,6 +40,9 @@ pub struct Communicator {
     pub(crate) dispatcher: Arc<Dispatcher>,
     /// How many subgroups have been made of each list of ranks.
     pub(crate) subgroups: Mutex<HashMap<Vec<usize>, u64>>,
+    pub(crate) watchdog: Watchdog,
+    /// For one that a shrink made, the number that each rank had before.
+    pub(crate) former_ranks: Option<Vec<usize>>,
 }
 
 impl Communicator {
@@ -50,9 +57,12 @@ impl Communicator {
     }
 
     pub(crate) fn new(peers: Peers, config: Config, origin: Origin) -> Result<Self> {
+        let context = Context::new(peers, config);
         Ok(Self {
-            dispatcher: Dispatcher::new(Context::new(peers, config), origin)?,
+            dispatcher: Dispatcher::new(context.clone(), origin)?,
             subgroups: Mutex::default(),
+            watchdog: Watchdog::start(context)?,
+            former_ranks: None,
         })
     }
 
@@ -102,20 +112,31 @@ impl Communicator {
                 .context
                 .health
                 .report(None, Cause::Aborted { rank: self.rank(), reason: reason.to_owned() });
+            self.watchdog.call_off_election();
         }
     }
 
-    /// The communicator's error, if it has failed. This does not wait for other ranks.
+    /// The communicator's error, if it has failed. This makes no call.
+    ///
+    /// It also fails a communicator that has had a dead rank for a second, though no call has needed that rank.
     pub fn check(&self) -> Result<()> {
-        self.dispatcher.check_usable()
+        self.dispatcher.check_usable()?;
+        let context = &self.dispatcher.context;
+        match context.health.loss(LAST_CALL) {
+            Some(dead @ Cause::Dead { .. }) => Err(context.health.fail(None, dead)),
+            _ => Ok(()),
+        }
     }
 
     /// Waits for every call that was started, reports any failure, and leaves the group.
     ///
+    /// It compares this rank's calls with other ranks', and waits up to a second for those that are behind.
     /// Dropping a communicator also leaves, but aborts unfinished calls and reports nothing.
     pub fn close(self) -> Result<()> {
-        self.check()?;
-        self.dispatcher.drain(&Options::default())
+        self.dispatcher.check_usable()?;
+        self.dispatcher.drain(&Options::default())?;
+        self.watchdog.compare_calls();
+        self.dispatcher.check_usable()
     }
 
     /// The last collectives, then the last sends and receives: up to 512 of each, oldest first.
@@ -133,7 +154,10 @@ impl Communicator {
 impl Drop for Communicator {
     fn drop(&mut self) {
         if self.dispatcher.maker.is_this_process() {
+            self.dispatcher.context.health.stop_waiting();
             self.dispatcher.shut_down();
+            // Before the data links close, so that nobody takes that for a death.
+            self.watchdog.leave();
         } else {
             // In a forked child, the threads that would be joined do not exist.
             std::mem::forget(self.dispatcher.clone());

@@ -31,6 +31,7 @@ mod persistent;
 mod planner;
 mod queue;
 mod shorthand;
+mod shrink;
 mod sparse;
 mod subgroups;
 

@@ -4,6 +4,7 @@
 //! the environment, a global hint, the default.
 
 mod device;
+mod failure;
 mod general;
 mod network;
 pub mod parse;
@@ -12,6 +13,7 @@ use std::collections::BTreeMap;
 use std::sync::{Mutex, MutexGuard, Once};
 
 pub use device::*;
+pub use failure::*;
 pub use general::*;
 pub use network::*;
 
@@ -71,7 +73,7 @@ use settings;
 
 /// Every setting.
 pub fn all() -> impl Iterator<Item = &'static Spec> {
-    [general::GENERAL, network::NETWORK, device::DEVICE].into_iter().flatten().copied()
+    [general::GENERAL, failure::FAILURE, network::NETWORK, device::DEVICE].into_iter().flatten().copied()
 }
 
 fn nearest(name: &str, known: impl Iterator<Item = &'static str>) -> &'static str {

@@ -224,6 +224,7 @@ impl Timeline {
         }
         let number = previous + 1;
         lock(&shared.state).entries.push_back(Entry { number, call, timeout, queued: Instant::now() });
+        shared.context.device_is_busy.store(true, Relaxed);
         if shared.parked.swap(false, Relaxed) {
             self.monitor.unpark();
         }

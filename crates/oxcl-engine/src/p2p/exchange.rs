@@ -19,6 +19,8 @@ pub const EAGER_BYTES: usize = 8 << 10;
 pub const MOST_UNMATCHED: usize = 16_384;
 /// Messages per link and turn, so that a long transfer holds up neither other peers nor new calls.
 const BURST: usize = 8;
+/// How long after the news of a rank's end its last messages may still arrive.
+const LAST_WORDS: Duration = Duration::from_millis(100);
 
 /// The call that failed, if it was one in particular, and why.
 pub(super) type Failure = (Option<Signature>, Cause);
@@ -364,7 +366,7 @@ impl Exchange {
             let call = ledger.operations().find(|operation| operation.peer() == Some(peer));
             match call.map(|operation| operation.signature()) {
                 // A rank that has left is no fault while only a receive from any rank could want it.
-                None if matches!(error, LinkError::Closed) => links.close(peer, error),
+                None if matches!(error, LinkError::Closed | LinkError::Retired) => links.close(peer, error),
                 call => return Err((call, error.blame(ledger.context.rank(), peer))),
             }
         }
@@ -373,8 +375,8 @@ impl Exchange {
 
     /// Sleeps for at most `nap`, or fails if a transfer has waited too long.
     pub fn sleep(&mut self, doorbell: &Doorbell, mut nap: Duration) -> Result<(), Failure> {
-        let (now, rank, size) =
-            (Instant::now(), self.ledger.context.rank(), self.ledger.context.peers.size());
+        let context = self.ledger.context.clone();
+        let (now, rank, size) = (Instant::now(), context.rank(), context.peers.size());
         for operation in self.ledger.operations() {
             let waited = operation.transfer.patience.timeout;
             let Some(left) = waited.checked_sub(now - *operation.stalled.get_or_insert(now)) else {
@@ -383,6 +385,14 @@ impl Exchange {
                 return Err((Some(operation.signature()), Cause::Late { ranks, waited }));
             };
             nap = nap.min(left);
+            // No link's end tells a receive from any rank that it waits in vain.
+            if operation.peer().is_none() {
+                let stalled = waited - left >= LAST_WORDS;
+                if let Some(cause) = context.health.loss(LAST_WORDS).filter(|_| stalled) {
+                    return Err((Some(operation.signature()), cause));
+                }
+                nap = nap.min(LAST_WORDS);
+            }
         }
         oxcl_transport::sleep(self.links.open(|peer| self.ledger.listens_to(peer)), doorbell, nap);
         Ok(())

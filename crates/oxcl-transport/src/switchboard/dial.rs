@@ -155,7 +155,7 @@ impl Dial {
                 Ok(Outcome::Done(Ok(Connection { socket: greeting.socket, region })))
             }
             (Verdict::Crossed, _) => Ok(Outcome::Crossed),
-            (Verdict::Retired, _) => Err(LinkError::Closed),
+            (Verdict::Retired, _) => Err(LinkError::Retired),
             _ => Err(LinkError::Unreachable(
                 "it has reached its limit on open files (ulimit -n) or memory (ulimit -v)".to_owned(),
             )),

@@ -1,0 +1,41 @@
+//! Says goodbye for the communicators that are still open when the process exits.
+
+#![allow(unsafe_code)]
+
+use std::sync::{Arc, Mutex, Once, Weak};
+use std::time::{Duration, Instant};
+
+use oxcl_core::fork::Maker;
+use oxcl_core::lock;
+
+use super::{Desk, Leaving};
+
+/// The longest that an exit is held up, by a rank that is frozen before its link has opened.
+const PATIENCE: Duration = Duration::from_millis(500);
+
+static OPEN: Mutex<Vec<(Maker, Weak<Desk>)>> = Mutex::new(Vec::new());
+
+pub(super) fn register(desk: &Arc<Desk>) {
+    static ONCE: Once = Once::new();
+    // SAFETY: the handler takes no arguments and does not unwind. If it cannot be added, an exit reads as a death.
+    ONCE.call_once(|| _ = unsafe { libc::atexit(say_goodbye) });
+    let mut open = lock(&OPEN);
+    open.retain(|(_, desk)| desk.strong_count() > 0);
+    open.push((Maker::this_process(), Arc::downgrade(desk)));
+}
+
+extern "C" fn say_goodbye() {
+    // In a forked child, the lock may belong to a thread that does not exist.
+    let Ok(open) = OPEN.try_lock() else { return };
+    let own = open.iter().filter(|(maker, _)| maker.is_this_process());
+    let desks: Vec<_> = own.filter_map(|(_, desk)| desk.upgrade()).collect();
+    drop(open);
+    for desk in &desks {
+        desk.order(|orders| _ = orders.leave.get_or_insert(Leaving::Exited));
+    }
+    let start = Instant::now();
+    for desk in &desks {
+        let left = PATIENCE.saturating_sub(start.elapsed());
+        drop(desk.changed.wait_timeout_while(lock(&desk.state), left, |state| !state.ended));
+    }
+}
