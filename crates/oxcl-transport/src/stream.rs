@@ -57,6 +57,8 @@ pub(crate) struct StreamLink {
     /// The length of the frame that `peek` returned.
     peeked: usize,
     waiting: Interest,
+    /// Whether the last send found no room. A flush may make some before the caller sleeps.
+    refused: bool,
 }
 
 impl StreamLink {
@@ -71,6 +73,7 @@ impl StreamLink {
             end: 0,
             peeked: 0,
             waiting,
+            refused: false,
         }
     }
 
@@ -131,7 +134,8 @@ impl Link for StreamLink {
     }
 
     fn try_send(&mut self, header: Header, payload: &[u8], _: Protocol) -> Result<bool, LinkError> {
-        if self.waiting.write && !self.flush()? {
+        self.refused = self.waiting.write && !self.flush()?;
+        if self.refused {
             return Ok(false);
         }
         let prefix = encode(header, payload.len());
@@ -169,7 +173,8 @@ impl Link for StreamLink {
     }
 
     fn arm(&mut self) -> Option<Interest> {
-        Some(self.waiting)
+        let has_room = !self.waiting.write && std::mem::take(&mut self.refused);
+        (!has_room).then_some(self.waiting)
     }
 
     fn disarm(&mut self, _: bool) {}
