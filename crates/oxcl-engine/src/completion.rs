@@ -20,6 +20,8 @@ struct State {
     waker: Option<Waker>,
     /// Buffers whose handle was dropped while the call could still touch them.
     orphans: Option<Box<dyn Send>>,
+    /// Whether a thread has slept on it. Waking costs a system call even if none has.
+    awaited: bool,
 }
 
 /// The outcome of one call, once there is one.
@@ -41,9 +43,11 @@ impl Completion {
     pub fn finish(&self, outcome: Result<Status>) {
         let mut state = lock(&self.state);
         state.outcome.get_or_insert(outcome);
-        let (waker, orphans) = (state.waker.take(), state.orphans.take());
+        let (waker, orphans, awaited) = (state.waker.take(), state.orphans.take(), state.awaited);
         drop(state);
-        self.changed.notify_all();
+        if awaited {
+            self.changed.notify_all();
+        }
         // A panic in the program's code must not take down the thread that others' calls depend on.
         _ = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| {
             (drop(orphans), waker.map(Waker::wake))
@@ -61,8 +65,12 @@ impl Completion {
 
     /// The outcome, if there is one within `timeout`.
     pub fn wait(&self, timeout: Duration) -> Option<Result<Status>> {
-        let woken =
-            self.changed.wait_timeout_while(lock(&self.state), timeout, |state| state.outcome.is_none());
+        let mut state = lock(&self.state);
+        if state.outcome.is_some() {
+            return state.outcome.clone();
+        }
+        state.awaited = true;
+        let woken = self.changed.wait_timeout_while(state, timeout, |state| state.outcome.is_none());
         woken.unwrap_or_else(PoisonError::into_inner).0.outcome.clone()
     }
 

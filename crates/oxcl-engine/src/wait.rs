@@ -64,7 +64,7 @@ impl Patience {
 /// The state of one wait.
 pub struct Waiter<'a> {
     context: &'a Context,
-    patience: Patience,
+    patience: &'a Patience,
     crowded: bool,
     tries: u32,
     since: Option<Instant>,
@@ -73,7 +73,7 @@ pub struct Waiter<'a> {
 impl<'a> Waiter<'a> {
     /// `crowded` says that spinning would only keep the awaited rank off the core.
     #[inline]
-    pub fn new(context: &'a Context, patience: Patience, crowded: bool) -> Self {
+    pub fn new(context: &'a Context, patience: &'a Patience, crowded: bool) -> Self {
         Self { context, patience, crowded, tries: 0, since: None }
     }
 
@@ -98,6 +98,11 @@ impl<'a> Waiter<'a> {
             std::hint::spin_loop();
             return Ok(None);
         }
+        self.pause_longer(awaited)
+    }
+
+    #[inline(never)]
+    fn pause_longer(&mut self, awaited: impl FnOnce() -> Vec<usize>) -> Result<Option<Duration>, Cause> {
         let waited = self.since.get_or_insert_with(Instant::now).elapsed();
         if self.stay_awake(waited) {
             return Ok(None);

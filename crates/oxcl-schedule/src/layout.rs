@@ -41,7 +41,7 @@ impl Layout<'_> {
     pub fn span(&self, block: u32) -> Span {
         match *self {
             Self::Cut { count, each } => {
-                let offset = (block as usize * each).min(count);
+                let offset = each.saturating_mul(block as usize).min(count);
                 Span { offset, len: each.min(count - offset) }
             }
             Self::Own(len) => Span { offset: 0, len },

@@ -84,10 +84,9 @@ impl CallRing {
         self.slot(self.begun.load(Relaxed).wrapping_sub(1))
     }
 
-    /// Records the start of a call, and folds its signature into the running hash.
+    /// Records the start of a call, and folds its signature, in its wire form, into the running hash.
     #[inline]
-    pub fn begin(&self, call: &Signature, enqueued: Enqueued, started: Ticks) {
-        let words = call.to_words();
+    pub fn begin(&self, words: [u64; 3], enqueued: Enqueued, started: Ticks) {
         let hash = words.into_iter().fold(self.newest().hash.load(Relaxed), oxcl_core::mix);
         let index = self.begun.load(Relaxed);
         let slot = self.slot(index);
@@ -168,7 +167,7 @@ mod tests {
     fn begin(ring: &CallRing, seq: u64, count: u64) {
         let mut call = Signature::new(CallKind::AllReduce, DataType::F32, count);
         call.seq = seq;
-        ring.begin(&call, Enqueued::now(), Ticks::now());
+        ring.begin(call.to_words(), Enqueued::now(), Ticks::now());
     }
 
     #[test]

@@ -44,11 +44,11 @@ impl Links {
     }
 
     /// The link to `peer`, or `None` while it is not open yet.
-    #[inline]
+    #[inline(always)]
     pub fn get(&mut self, peer: usize) -> Result<Option<&mut dyn Link>, LinkError> {
         match &mut self.by_peer[peer] {
             Some(Ok(link)) => Ok(Some(&mut **link)),
-            Some(Err(error)) => Err((**error).clone()),
+            Some(Err(error)) => Err(copy(error)),
             None => Ok(None),
         }
     }
@@ -63,6 +63,11 @@ impl Links {
         let all = self.by_peer.iter_mut().enumerate();
         all.filter_map(move |(peer, link)| link.as_mut()?.as_mut().ok().filter(|_| wanted(peer)))
     }
+}
+
+#[cold]
+fn copy(error: &LinkError) -> LinkError {
+    error.clone()
 }
 
 /// Sleeps until a link can do what it last could not, `doorbell` rings, or `timeout` passes. It may end sooner.

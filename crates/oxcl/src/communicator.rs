@@ -84,11 +84,11 @@ impl Communicator {
     }
 
     /// Makes `call` on this thread.
-    #[inline]
+    #[inline(always)]
     pub fn run<B>(&self, mut call: Call<B>) -> Result<Status> {
-        let request = self.dispatcher.check(&call.spec, (call.locate)(&mut call.buffers))?;
+        let buffers = (call.locate)(&mut call.buffers);
         // SAFETY: `call` holds the buffers until this returns, and device buffers until their stream is done.
-        unsafe { self.dispatcher.run(&request, None) }
+        unsafe { self.dispatcher.call(&call.spec, &buffers) }
     }
 
     /// Starts `call`, and returns at once. A refused call hands its error and buffers back through the handle.

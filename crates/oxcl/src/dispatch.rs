@@ -1,34 +1,28 @@
-//! Takes a checked call to its backend: numbers it, records it, routes it, and turns failure into an error.
+//! Checks a call, and gets it a thread to run on and its place in the order of calls.
 
 #![allow(unsafe_code)]
 
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
 use oxcl_core::fork::Maker;
 use oxcl_core::lock;
 use oxcl_core::settings::{self, parse::LONGEST_WAIT};
-use oxcl_engine::host::HostExecutor;
 use oxcl_engine::p2p::{Direction, PointToPoint, Transfer};
 use oxcl_engine::wait::Patience;
-use oxcl_engine::{Completion, Context, Work};
-use oxcl_trace::{Enqueued, Ticks};
+use oxcl_engine::{Completion, Context};
+use oxcl_trace::Enqueued;
 
-use crate::backend::Runner;
 use crate::backend::device::Devices;
 use crate::builder::Origin;
 use crate::call::{Options, Request, Spec};
-use crate::planner::{Planner, RecentRoutes, Route};
+use crate::planner::{Planner, Route};
 use crate::queue::{Queue, Ticket};
-use crate::{Backend, CallKind, Cause, Error, Memory, RawBuffer, Result, Signature, Status};
-
-/// What only the collective whose turn it is may touch.
-struct Runners {
-    host: HostExecutor,
-    devices: Devices,
-    routes: RecentRoutes,
-}
+use crate::repeats::Key;
+use crate::turn::Runners;
+pub(crate) use crate::turn::Turn;
+use crate::{Backend, CallKind, Cause, Error, Memory, RawBuffer, Result, Status};
 
 type Body = Box<dyn FnOnce(&mut Turn<'_>) -> Result<()> + Send>;
 
@@ -45,7 +39,7 @@ pub(crate) struct Dispatcher {
     pub origin: Origin,
     pub planner: Planner,
     pub maker: Maker,
-    backend: Option<Backend>,
+    pub backend: Option<Backend>,
     timeout: Duration,
     queue: Queue<Job>,
     runners: Mutex<Runners>,
@@ -54,112 +48,15 @@ pub(crate) struct Dispatcher {
     transfers: OnceLock<Arc<PointToPoint>>,
 }
 
-/// One numbered collective, while it has the communicator to itself.
-pub(crate) struct Turn<'a> {
-    pub dispatcher: &'a Dispatcher,
-    runners: MutexGuard<'a, Runners>,
-    ticket: Ticket<'a, Job>,
-    pub patience: Patience,
-    /// When the call was made, if it has had to wait since.
-    enqueued: Option<Enqueued>,
-    /// Taken by a runner that finishes the call later.
-    done: Option<Arc<Completion>>,
-}
-
-impl Turn<'_> {
-    pub fn seq(&self) -> u64 {
-        self.ticket.seq
-    }
-
-    /// Numbers `call`, and records it as this turn's, around `run`.
-    #[inline]
-    pub fn record<T>(
-        &mut self,
-        mut call: Signature,
-        run: impl FnOnce(&mut Self) -> Result<T, Cause>,
-    ) -> Result<T> {
-        let context = &*self.dispatcher.context;
-        context.health.result()?;
-        call.seq = self.seq();
-        let now = Enqueued::now();
-        context.collectives.begin(&call, self.enqueued.unwrap_or(now), now.at);
-        let value = run(self).map_err(|cause| context.health.fail(Some(call), cause))?;
-        context.collectives.end(Ticks::now());
-        Ok(value)
-    }
-
-    /// Runs `request` as this turn's collective.
-    ///
-    /// # Safety
-    /// Its buffers are as [`RawBuffer::new`] requires.
-    #[inline]
-    unsafe fn run(&mut self, request: &Request<'_>, planned: Option<&Route>) -> Result<()> {
-        let call = planned
-            .unwrap_or_else(|| self.runners.routes.get(&self.dispatcher.planner, request))
-            .sign(request);
-        // SAFETY: the caller vouches for the buffers.
-        self.record(call, |turn| unsafe { turn.execute(request, call, planned) })
-    }
-
-    /// Runs `request` as one step of a call of another `kind`, inside [`Turn::record`].
-    ///
-    /// # Safety
-    /// As for [`Turn::run`].
-    pub unsafe fn step(&mut self, kind: CallKind, request: &Request<'_>) -> Result<(), Cause> {
-        let mut call = self.runners.routes.get(&self.dispatcher.planner, request).sign(request);
-        call.kind = kind;
-        let done = self.done.take();
-        // SAFETY: the caller vouches for the buffers.
-        let outcome = unsafe { self.execute(request, call, None) };
-        self.done = done;
-        outcome
-    }
-
-    #[inline]
-    unsafe fn execute(
-        &mut self,
-        request: &Request<'_>,
-        mut call: Signature,
-        planned: Option<&Route>,
-    ) -> Result<(), Cause> {
-        call.seq = self.seq();
-        let (dispatcher, Runners { host, devices, routes }) = (self.dispatcher, &mut *self.runners);
-        let plan = &*planned.unwrap_or_else(|| routes.get(&dispatcher.planner, request)).plan;
-        let [input_layout, output_layout] = request.layouts(plan.schedule.blocks);
-        let (input, output, memory) = (request.input.data, request.output.data, request.input.memory);
-        let (op, patience) = (request.spec.op, self.patience);
-        let work = Work { signature: call, plan, op, input, input_layout, output, output_layout, patience };
-        let wanted = request.spec.options.backend.or(dispatcher.backend);
-        if call.kind == CallKind::Barrier {
-            devices.drain(patience)?;
-        }
-        if memory == Memory::Host && (call.kind != CallKind::Barrier || wanted != Some(Backend::Nccl)) {
-            // SAFETY: the caller vouches for the buffers.
-            return unsafe { Runner::run(host, &work, memory, &mut self.done) };
-        }
-        let runner = devices.route(&work, wanted)?;
-        if runner.name() != call.backend {
-            dispatcher.context.collectives.reroute(runner.name());
-        }
-        // SAFETY: the caller vouches for the buffers.
-        unsafe { runner.run(&work, memory, &mut self.done) }
-    }
-}
-
 impl Dispatcher {
     pub fn new(context: Arc<Context>, origin: Origin) -> Result<Arc<Self>> {
-        let runners = Runners {
-            host: HostExecutor::new(context.clone())?,
-            devices: Devices::new(context.clone(), origin.clone()),
-            routes: RecentRoutes::new(),
-        };
         Ok(Arc::new(Self {
             planner: Planner::new(context.clone()),
             maker: Maker::this_process(),
             backend: context.config.get(&settings::BACKEND),
             timeout: context.config.get(&settings::TIMEOUT),
-            queue: Queue::starting_at(origin.first_seq),
-            runners: Mutex::new(runners),
+            queue: Queue::new(),
+            runners: Mutex::new(Runners::new(&context, &origin)?),
             progress: Mutex::new(None),
             transfers: OnceLock::new(),
             context,
@@ -200,21 +97,42 @@ impl Dispatcher {
     }
 
     /// Waits for the calls made so far, and takes the next turn on this thread.
-    #[inline]
+    #[inline(always)]
     pub fn turn(&self, options: &Options) -> Turn<'_> {
-        let (patience, mut enqueued) = (self.patience(options), None);
+        let mut enqueued = None;
         let ticket = self.queue.enter(|| {
             enqueued.get_or_insert_with(Enqueued::now);
-            patience.look_up(&self.context)
+            self.patience(options).look_up(&self.context)
         });
-        Turn { dispatcher: self, runners: lock(&self.runners), ticket, patience, enqueued, done: None }
+        Turn::new(self, lock(&self.runners), ticket, self.patience(options), enqueued)
     }
 
-    /// Runs a call on this thread.
+    /// Checks a call and runs it on this thread.
     ///
     /// # Safety
     /// Its buffers are as [`RawBuffer::new`] requires.
-    #[inline]
+    #[inline(always)]
+    pub unsafe fn call(&self, spec: &Spec, buffers: &[RawBuffer; 2]) -> Result<Status> {
+        // SAFETY: the caller vouches for the buffers.
+        unsafe {
+            match Key::of(spec, buffers) {
+                Some(key) if self.maker.is_this_process() => {
+                    self.repeat(key, spec, buffers).map(|()| Status::default())
+                }
+                _ => self.run(&self.check(spec, *buffers)?, None),
+            }
+        }
+    }
+
+    unsafe fn repeat(&self, key: Key, spec: &Spec, buffers: &[RawBuffer; 2]) -> Result<()> {
+        // SAFETY: the caller vouches for the buffers.
+        unsafe { self.turn(&spec.options).repeat(&key, spec, buffers) }
+    }
+
+    /// Runs a checked call on this thread.
+    ///
+    /// # Safety
+    /// Its buffers are as [`RawBuffer::new`] requires.
     pub unsafe fn run(&self, request: &Request<'_>, planned: Option<&Route>) -> Result<Status> {
         let Some(transfer) = self.as_transfer(request) else {
             // SAFETY: the caller vouches for the buffers.
@@ -223,12 +141,23 @@ impl Dispatcher {
         };
         if request.input.memory == Memory::Host {
             // SAFETY: as above.
-            return unsafe { self.transfers()?.run(transfer) };
+            return Ok(unsafe { self.transfers()?.run(&[transfer]) }?[0]);
         }
         let done = Completion::new();
         // SAFETY: as above, and this waits for `done`.
         unsafe { self.start_transfer(transfer, request.input.memory, done.clone()) }?;
         transfer.patience.until_finished(&self.context, &done)
+    }
+
+    /// Runs `requests` together on this thread, if all are sends and receives of host memory.
+    ///
+    /// # Safety
+    /// Their buffers are as [`RawBuffer::new`] requires.
+    pub unsafe fn run_transfers(&self, requests: &[Request<'_>]) -> Option<Result<Vec<Status>>> {
+        let on_host = |request: &Request<'_>| self.as_transfer(request).filter(|_| !request.signature.device);
+        let all: Vec<_> = requests.iter().map(on_host).collect::<Option<_>>()?;
+        // SAFETY: the caller vouches for the buffers.
+        Some(self.transfers().and_then(|transfers| Ok(unsafe { transfers.run(&all) }?.into_vec())))
     }
 
     /// Starts a call that finishes `done`, and returns its number if it was queued. An error means it never began.
@@ -284,14 +213,7 @@ impl Dispatcher {
     fn run_job(&self, ticket: Ticket<'_, Job>, job: Job, background: bool) {
         let mut patience = self.patience(&job.options);
         (patience.background, patience.interrupt) = (background, patience.interrupt.filter(|_| !background));
-        job.finish(Turn {
-            dispatcher: self,
-            runners: lock(&self.runners),
-            ticket,
-            patience,
-            enqueued: None,
-            done: None,
-        });
+        job.finish(Turn::new(self, lock(&self.runners), ticket, patience, None));
     }
 
     /// Runs the queued calls up to number `last` on this thread, unless another thread is already at them.

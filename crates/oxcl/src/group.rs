@@ -66,6 +66,10 @@ impl<'a> Group<'a> {
         let described = self.calls.iter_mut().map(|call| call.describe());
         let requests: Vec<_> =
             described.map(|(spec, buffers)| dispatcher.check(spec, buffers)).collect::<Result<_>>()?;
+        // SAFETY: `self` holds the buffers until this returns.
+        if let Some(outcome) = unsafe { dispatcher.run_transfers(&requests) } {
+            return outcome;
+        }
         let mut flights = InFlight(Vec::with_capacity(requests.len()));
         for request in &requests {
             // SAFETY: `self` holds the buffers until after `flights` has been dropped, which waits for them.

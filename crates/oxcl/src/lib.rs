@@ -30,10 +30,12 @@ mod pending;
 mod persistent;
 mod planner;
 mod queue;
+mod repeats;
 mod shorthand;
 mod shrink;
 mod sparse;
 mod subgroups;
+mod turn;
 
 pub use backend::availability;
 pub use buffer::{Buffer, BufferMut, Memory, RawBuffer};

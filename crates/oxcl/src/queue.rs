@@ -1,4 +1,4 @@
-//! Numbers a communicator's collectives, and lets them run one at a time in that order.
+//! Lets a communicator's collectives run one at a time, in the order made.
 //!
 //! A blocking call takes a number and runs on its own thread when the number comes up. An asynchronous one
 //! leaves a job, for the progress thread or for whoever waits for it first.
@@ -29,14 +29,14 @@ pub(crate) struct Queue<J> {
 /// The right to run collective `seq`. Dropping it lets the next one run.
 pub(crate) struct Ticket<'a, J> {
     queue: &'a Queue<J>,
-    pub seq: u64,
+    seq: u64,
 }
 
 impl<J> Queue<J> {
-    pub fn starting_at(seq: u64) -> Self {
+    pub fn new() -> Self {
         Self {
-            next: AtomicU64::new(seq),
-            serving: AtomicU64::new(seq),
+            next: AtomicU64::new(0),
+            serving: AtomicU64::new(0),
             sleepers: AtomicUsize::new(0),
             waiting: Mutex::new(Waiting { jobs: VecDeque::new(), stopping: false }),
             advanced: Condvar::new(),

@@ -4,7 +4,7 @@
 
 use std::time::{Duration, Instant};
 
-use oxcl::{Call, Communicator, Group, Pending, Persistent, RawBuffer, Result};
+use oxcl::{Call, Communicator, Group, Pending, Persistent, RawBuffer, ReduceOp, Result};
 
 use super::buffer::{Buffer, Place};
 use super::shape::{Op, Shape};
@@ -44,7 +44,20 @@ impl<'a> Workload<'a> {
             unsafe { (self.input.lend(), self.output.as_mut().map(|output| output.lend())) };
         let (comm, shape) = (self.comm, &self.shape);
         let exchanged = shape.exchanged_by(shape.rank).collect();
-        let maker = Maker { args: self.args, shape, exchanged, input, output: output.unwrap_or(input) };
+        let args = self.args;
+        let is_routed = args.backend.is_some()
+            || args.algorithm.is_some()
+            || args.protocol.is_some()
+            || args.channels.is_some();
+        let maker = Maker {
+            args,
+            shape,
+            exchanged,
+            op: args.reduce_op(),
+            is_routed,
+            input,
+            output: output.unwrap_or(input),
+        };
         let turns = if shape.op.kind().has_root() { shape.ranks.min(calls) } else { 1 };
         let roots = (0..turns).map(|turn| (first_root + turn) % shape.ranks);
 
@@ -98,6 +111,9 @@ struct Maker<'a> {
     args: &'a Args,
     shape: &'a Shape,
     exchanged: Vec<usize>,
+    op: ReduceOp,
+    /// Whether any flag says how the call is to be run.
+    is_routed: bool,
     input: RawBuffer,
     output: RawBuffer,
 }
@@ -105,38 +121,45 @@ struct Maker<'a> {
 impl Maker<'_> {
     #[inline]
     fn submit(&self, root: usize, to: &mut impl Sink) -> Result<()> {
-        let Self { args, shape, input, output, .. } = *self;
-        let (op, parts) = (args.reduce_op(), &shape.parts);
-        let call = match (shape.op, args.uneven) {
-            (Op::Barrier, _) => return to.take(self.routed(Call::barrier())),
-            (Op::Broadcast, _) => return to.take(self.routed(Call::broadcast(input, root))),
+        let Self { args, shape, input, output, op, .. } = *self;
+        let parts = &shape.parts;
+        // Each arm hands over its own call, as a program would. Merging them first costs copies.
+        macro_rules! make {
+            ($call:expr) => {
+                if self.is_routed { self.hand_routed($call, to) } else { to.take($call) }
+            };
+        }
+        match (shape.op, args.uneven) {
+            (Op::Barrier, _) => make!(Call::barrier()),
+            (Op::Broadcast, _) => make!(Call::broadcast(input, root)),
             (Op::SendRecv, _) => {
-                to.take(self.routed(Call::recv(output, shape.previous_rank(), 0)))?;
-                return to.take(self.routed(Call::send(input, shape.next_rank(), 0)));
+                make!(Call::recv(output, shape.previous_rank(), 0))?;
+                make!(Call::send(input, shape.next_rank(), 0))
             }
-            (Op::AllReduce, _) => Call::all_reduce_into(input, output, op),
-            (Op::Reduce, _) => Call::reduce_into(input, output, op, root),
-            (Op::AllGather, false) => Call::all_gather(input, output),
-            (Op::AllGather, true) => Call::all_gather_v(input, output, parts),
-            (Op::ReduceScatter, false) => Call::reduce_scatter(input, output, op),
-            (Op::ReduceScatter, true) => Call::reduce_scatter_v(input, parts, output, op),
-            (Op::AllToAll, false) => Call::all_to_all(input, output),
-            (Op::AllToAll, true) => Call::all_to_all_v(input, &self.exchanged, output, &self.exchanged),
-            (Op::Gather, false) => Call::gather(input, output, root),
-            (Op::Gather, true) => Call::gather_v(input, output, parts, root),
-            (Op::Scatter, false) => Call::scatter(input, output, root),
-            (Op::Scatter, true) => Call::scatter_v(input, parts, output, root),
-        };
-        to.take(self.routed(call))
+            (Op::AllReduce, _) => make!(Call::all_reduce_into(input, output, op)),
+            (Op::Reduce, _) => make!(Call::reduce_into(input, output, op, root)),
+            (Op::AllGather, false) => make!(Call::all_gather(input, output)),
+            (Op::AllGather, true) => make!(Call::all_gather_v(input, output, parts)),
+            (Op::ReduceScatter, false) => make!(Call::reduce_scatter(input, output, op)),
+            (Op::ReduceScatter, true) => make!(Call::reduce_scatter_v(input, parts, output, op)),
+            (Op::AllToAll, false) => make!(Call::all_to_all(input, output)),
+            (Op::AllToAll, true) => {
+                make!(Call::all_to_all_v(input, &self.exchanged, output, &self.exchanged))
+            }
+            (Op::Gather, false) => make!(Call::gather(input, output, root)),
+            (Op::Gather, true) => make!(Call::gather_v(input, output, parts, root)),
+            (Op::Scatter, false) => make!(Call::scatter(input, output, root)),
+            (Op::Scatter, true) => make!(Call::scatter_v(input, parts, output, root)),
+        }
     }
 
     /// The flags apply to each timed call, so that the benchmark's own barriers and sums are left alone.
-    #[inline]
-    fn routed<B>(&self, call: Call<B>) -> Call<B> {
+    #[inline(never)]
+    fn hand_routed<B: Send + 'static>(&self, call: Call<B>, to: &mut impl Sink) -> Result<()> {
         let call = self.args.backend.into_iter().fold(call, Call::backend);
         let call = self.args.algorithm.into_iter().fold(call, Call::algorithm);
         let call = self.args.protocol.into_iter().fold(call, Call::protocol);
-        self.args.channels.into_iter().fold(call, Call::channels)
+        to.take(self.args.channels.into_iter().fold(call, Call::channels))
     }
 }
 
@@ -150,7 +173,7 @@ struct Started<'a>(&'a Communicator, Vec<Box<dyn Waited>>);
 struct Planned<'a>(&'a Communicator, Vec<Box<dyn Repeated + 'a>>);
 
 impl Sink for Blocking<'_> {
-    #[inline]
+    #[inline(always)]
     fn take<B: Send + 'static>(&mut self, call: Call<B>) -> Result<()> {
         self.0.run(call).map(drop)
     }

@@ -58,7 +58,7 @@ impl Lockstep {
         self.own.store(position, Release);
         let behind = || self.siblings.iter().filter(move |(_, theirs)| theirs.load(Acquire) < position);
         let crowded = self.context.peers.is_crowded(self.context.rank());
-        let (mut waiter, start) = (Waiter::new(&self.context, work.patience, crowded), Instant::now());
+        let (mut waiter, start) = (Waiter::new(&self.context, &work.patience, crowded), Instant::now());
         while behind().next().is_some() {
             match waiter.pause(|| behind().map(|&(rank, _)| rank).collect()) {
                 Ok(None) => {}

@@ -118,7 +118,7 @@ fn until(
     patience: Patience,
     mut attempt: impl FnMut() -> Result<Vec<usize>, Cause>,
 ) -> Result<(), Cause> {
-    let (mut waiter, start) = (Waiter::new(context, patience, true), Instant::now());
+    let (mut waiter, start) = (Waiter::new(context, &patience, true), Instant::now());
     waiter.stop_spinning();
     loop {
         let missing = attempt()?;

@@ -2,54 +2,45 @@
 //!
 //! Sends run ahead of steps as far as their data is ready. Neither cursor ever blocks.
 
-use oxcl_core::reduce::{self, Reducer};
-use oxcl_core::{Cause, ReduceOp};
-use oxcl_schedule::{Action, Form, Place, Send, Source, Step};
+use oxcl_core::{Cause, ReduceOp, reduce};
+use oxcl_schedule::Action;
 
-use super::tiling::{Stage, Tiling};
-use super::{Channels, Workspace};
-use crate::{Context, Work};
+use super::program::{Program, Step, Value};
+use super::tiling::Stage;
+use super::{Arguments, Channels, Workspace};
+use crate::Work;
 
 pub(super) struct Pass<'a> {
-    work: &'a Work<'a>,
-    tiling: &'a Tiling,
-    rank: usize,
-    reducer: Reducer,
-    scratch: *mut u8,
-    sent: &'a mut Vec<usize>,
-    operands: &'a mut Vec<reduce::Input>,
+    program: &'a Program,
+    arguments: &'a Arguments<'a>,
+    workspace: &'a mut Workspace,
     sending: Stage,
     computing: Stage,
-    /// The next step of `computing`.
-    step: usize,
-    /// The peer whose message that step lacks.
+    /// How many steps of `computing` have run.
+    steps_done: usize,
+    /// The peer whose message the next one lacks.
     missing: Option<usize>,
     pub bytes_sent: u64,
 }
 
 impl<'a> Pass<'a> {
     /// # Safety
-    /// The buffers of `work` are as [`HostExecutor::run`](super::HostExecutor::run) requires, for as long as the
-    /// pass lives, and `workspace` has the scratch space that `tiling` asks for.
+    /// The buffers are as [`HostExecutor::run`](super::HostExecutor::run) requires, for as long as the pass
+    /// lives, and `workspace` has been prepared for `program`.
     #[inline]
     pub unsafe fn new(
-        work: &'a Work<'a>,
-        tiling: &'a Tiling,
-        context: &Context,
+        program: &'a Program,
+        arguments: &'a Arguments<'a>,
         workspace: &'a mut Workspace,
     ) -> Self {
-        workspace.sent.clear();
+        let (sending, computing) = Default::default();
         Self {
-            work,
-            tiling,
-            rank: context.rank(),
-            reducer: Reducer::new(work.signature.dtype, work.op.kind(), context.peers.size()),
-            scratch: workspace.scratch.as_mut_ptr().cast(),
-            sent: &mut workspace.sent,
-            operands: &mut workspace.operands,
-            sending: Stage::default(),
-            computing: Stage::default(),
-            step: 0,
+            program,
+            arguments,
+            workspace,
+            sending,
+            computing,
+            steps_done: 0,
             missing: None,
             bytes_sent: 0,
         }
@@ -57,167 +48,175 @@ impl<'a> Pass<'a> {
 
     #[inline]
     pub fn is_done(&self) -> bool {
-        self.tiling.is_past_end(&self.sending) && self.tiling.is_past_end(&self.computing)
+        self.program.tiling.is_past_end(&self.computing) && self.program.tiling.is_past_end(&self.sending)
     }
 
-    /// Where this stage's tile of `block` starts.
     #[inline]
-    fn address(&self, stage: &Stage, place: Place, block: u32) -> *mut u8 {
-        let base = match place {
-            Place::Input => self.work.input.cast_mut(),
-            Place::Output => self.work.output,
-            Place::Scratch(slot) => return self.scratch.wrapping_add(self.tiling.slot_offset(stage, slot)),
-        };
-        let element = self.work.span(place, block).offset + stage.tile() * self.tiling.tile;
-        base.wrapping_add(element * self.work.signature.dtype.size())
+    fn bases(&mut self, stage: Stage) -> [*mut u8; 3] {
+        let scratch = self.workspace.scratch.as_mut_ptr().cast();
+        self.program.bases(&stage, [self.arguments.input.cast_mut(), self.arguments.output, scratch])
     }
 
-    /// The same for reading `count` elements. A scaled input stays valid until the next one is read.
+    /// Where `count` elements of a local value can be read. A scaled input stays valid until the next one is read.
     #[inline]
-    fn read(&self, stage: &Stage, place: Place, block: u32, count: usize) -> *const u8 {
-        let address = self.address(stage, place, block);
-        let (Place::Input, ReduceOp::PreMulSum(factor)) = (place, self.work.op) else { return address };
+    fn read(&mut self, bases: &[*mut u8; 3], value: &Value, count: usize) -> *const u8 {
+        let address = bases[value.at.base].wrapping_add(value.at.offset);
+        if value.unscaled { self.scale(address, count) } else { address }
+    }
+
+    #[inline(never)]
+    fn scale(&mut self, input: *const u8, count: usize) -> *const u8 {
+        let ReduceOp::PreMulSum(factor) = *self.arguments.op else { return input };
+        let scratch = self.workspace.scratch.as_mut_ptr().cast();
         // SAFETY: the tile lies within the input, and scratch starts with a slot for it at the wider type.
-        unsafe { reduce::scale(self.work.signature.dtype, factor, address, self.scratch, count) };
-        self.scratch
+        unsafe { reduce::scale(self.program.signature.dtype, factor, input, scratch, count) };
+        scratch
     }
 
     /// Sends all that is ready and fits. True if anything went.
     #[inline]
     pub fn send(&mut self, channels: &mut Channels) -> Result<bool, Cause> {
-        let (work, tiling) = (self.work, self.tiling);
+        let Program { code, tiling, .. } = self.program;
         let mut progress = false;
         while !tiling.is_past_end(&self.sending)
             && self.sending.index < self.computing.index + tiling.width(&self.sending)
         {
-            let outgoing = &work.plan.rounds[self.sending.round].outgoing;
-            let mut all_gone = true;
-            for (at, to) in outgoing.iter().enumerate() {
-                if at == self.sent.len() {
-                    self.sent.push(0);
-                }
-                let before = self.sent[at];
-                while let Some(send) = to.sends.get(self.sent[at])
-                    && self.send_one(send, channels)?
-                {
-                    self.sent[at] += 1;
-                }
-                if self.sent[at] > before {
-                    channels.flush(tiling.channel(&self.sending), to.peer)?;
-                    progress = true;
-                }
-                all_gone &= self.sent[at] == to.sends.len();
+            let outgoing = code.rounds[self.sending.round].outgoing.clone();
+            let (bases, mut all_gone) = (self.bases(self.sending), true);
+            for (at, (peer, values)) in code.outgoing[outgoing.clone()].iter().enumerate() {
+                let left = &code.values[values.clone()][self.workspace.sent[at]..];
+                let sent = self.send_to(*peer, left, &bases, channels)?;
+                self.workspace.sent[at] += sent;
+                progress |= sent > 0;
+                all_gone &= sent == left.len();
             }
             if !all_gone {
                 break;
             }
-            self.sent.clear();
+            // Not `fill`, whose call to `memset` would show in a small call.
+            self.workspace.sent[..outgoing.len()]
+                .iter_mut()
+                .filter(|sent| **sent > 0)
+                .for_each(|sent| *sent = 0);
             tiling.advance(&mut self.sending);
             progress = true;
         }
         Ok(progress)
     }
 
+    /// Sends as many of `values` as fit, and says how many.
     #[inline]
-    fn send_one(&mut self, send: &Send, channels: &mut Channels) -> Result<bool, Cause> {
-        let (stage, peer) = (&self.sending, send.to as usize);
-        let len = self.work.span(send.from, send.block).len;
-        let Some(count) = self.tiling.count(stage, len) else { return Ok(true) };
-        let Some(link) = channels.get(self.tiling.channel(stage), peer)? else { return Ok(false) };
-        let payload = match count * self.work.width(send.form) {
-            0 => &[],
-            // SAFETY: the tile lies within its block, in a buffer or scratch slot that `new` vouches for, and
-            // no step writes it until this stage's sends have gone.
-            bytes => unsafe {
-                std::slice::from_raw_parts(self.read(stage, send.from, send.block, count), bytes)
-            },
-        };
-        let sent = link.try_send(self.work.header(len), payload, self.work.signature.protocol);
-        let sent = sent.map_err(|error| error.blame(self.rank, peer))?;
-        self.bytes_sent += if sent { payload.len() as u64 } else { 0 };
+    fn send_to(
+        &mut self,
+        peer: usize,
+        values: &[Value],
+        bases: &[*mut u8; 3],
+        channels: &mut Channels,
+    ) -> Result<usize, Cause> {
+        let (program, rank) = (self.program, channels.rank);
+        let channel = program.tiling.channel(&self.sending);
+        let Some(link) = channels.get(channel, peer)? else { return Ok(0) };
+        let mut sent = 0;
+        for value in values {
+            if let Some(count) = program.tiling.count(&self.sending, value.len) {
+                let payload = match count * value.width {
+                    0 => &[],
+                    // SAFETY: the tile lies within its block, in a buffer or scratch slot that `new` vouches
+                    // for, and no step writes it until this stage's sends have gone.
+                    bytes => unsafe { std::slice::from_raw_parts(self.read(bases, value, count), bytes) },
+                };
+                let header = program.header(self.arguments.seq, value.len);
+                if !link
+                    .try_send(header, payload, program.signature.protocol)
+                    .map_err(|error| error.blame(rank, peer))?
+                {
+                    break;
+                }
+                self.bytes_sent += payload.len() as u64;
+            }
+            sent += 1;
+        }
+        if sent > 0 && !link.flush().map_err(|error| error.blame(rank, peer))? {
+            channels.note_backlog(channel, peer);
+        }
         Ok(sent)
     }
 
     /// Runs the steps of one stage, as far as their inputs have arrived. True if any ran.
     #[inline]
     pub fn compute(&mut self, channels: &mut Channels) -> Result<bool, Cause> {
-        if self.tiling.is_past_end(&self.computing) || self.computing.index > self.sending.index {
+        let Program { code, tiling, .. } = self.program;
+        if tiling.is_past_end(&self.computing) || self.computing.index > self.sending.index {
             return Ok(false);
         }
-        let (plan, round, first) = (self.work.plan, self.computing.round, self.step);
-        while let Some(step) = plan.schedule.rounds[round].steps.get(self.step) {
-            let held_back =
-                plan.rounds[round].after_sends[self.step] && self.sending.index == self.computing.index;
-            if held_back || !self.run_step(step, channels)? {
-                return Ok(self.step > first);
+        let first = self.steps_done;
+        for step in &code.steps[code.rounds[self.computing.round].steps.clone()][first..] {
+            if step.after_sends && self.sending.index == self.computing.index
+                || !self.run_step(step, channels)?
+            {
+                return Ok(self.steps_done > first);
             }
-            self.step += 1;
+            self.steps_done += 1;
         }
-        self.step = 0;
-        self.tiling.advance(&mut self.computing);
+        self.steps_done = 0;
+        tiling.advance(&mut self.computing);
         Ok(true)
     }
 
     #[inline]
     fn run_step(&mut self, step: &Step, channels: &mut Channels) -> Result<bool, Cause> {
-        let (work, stage) = (self.work, self.computing);
-        let len = work.span(step.into, step.block).len;
-        let Some(count) = self.tiling.count(&stage, len) else { return Ok(true) };
-        let channel = self.tiling.channel(&stage);
-        self.operands.clear();
-        for operand in &step.inputs {
-            let width = work.width(operand.form);
-            let data = match operand.source {
-                Source::Local(_) => std::ptr::null(),
-                Source::Peer(peer) => {
-                    let peer = peer as usize;
-                    self.missing = Some(peer);
-                    let Some(link) = channels.get(channel, peer)? else { return Ok(false) };
-                    let Some(message) = link.peek().map_err(|error| error.blame(self.rank, peer))? else {
-                        return Ok(false);
-                    };
-                    if message.header != work.header(len) || message.bytes() != count * width {
-                        return Err(Work::refusal(self.rank, work.header(len), peer, message.header));
-                    }
-                    message.as_ptr()
-                }
+        let (program, rank) = (self.program, channels.rank);
+        let Some(count) = program.tiling.count(&self.computing, step.len) else { return Ok(true) };
+        let (inputs, channel) =
+            (&program.code.values[step.inputs.clone()], program.tiling.channel(&self.computing));
+        for (input, operand) in inputs.iter().zip(&mut self.workspace.operands) {
+            operand.wide = input.width > program.size;
+            let Some(peer) = input.peer else { continue };
+            self.missing = Some(peer);
+            let Some(link) = channels.get(channel, peer)? else { return Ok(false) };
+            let Some(message) = link.peek().map_err(|error| error.blame(rank, peer))? else {
+                return Ok(false);
             };
-            self.operands.push(reduce::Input { data, wide: width > work.width(Form::Final) });
+            let (ours, theirs) = (program.header(self.arguments.seq, step.len), &message.header);
+            if ours[0] != theirs[0]
+                || ours[1] != theirs[1]
+                || ours[2] != theirs[2]
+                || message.bytes() != count * input.width
+            {
+                return Err(Work::refusal(rank, ours, peer, *theirs));
+            }
+            operand.data = message.as_ptr();
         }
         self.missing = None;
         if count > 0 {
-            self.apply(step, count);
+            self.apply(step, inputs, count);
         }
-        for operand in &step.inputs {
-            if let Source::Peer(peer) = operand.source
-                && let Some(link) = channels.get(channel, peer as usize)?
-            {
-                link.release();
-                channels.flush(channel, peer as usize)?;
-            }
+        for peer in inputs.iter().filter_map(|input| input.peer) {
+            let Some(link) = channels.get(channel, peer)? else { continue };
+            link.release();
+            // Sends were flushed as they went, so any backlog is already noted.
+            link.flush().map_err(|error| error.blame(rank, peer))?;
         }
         Ok(true)
     }
 
-    /// Writes a step's result, once `operands` holds its messages.
+    /// Writes a step's result, once the workspace's operands hold its messages.
     #[inline]
-    fn apply(&mut self, step: &Step, count: usize) {
-        for (at, operand) in step.inputs.iter().enumerate() {
-            if let Source::Local(place) = operand.source {
-                self.operands[at].data = self.read(&self.computing, place, step.block, count);
-            }
+    fn apply(&mut self, step: &Step, inputs: &[Value], count: usize) {
+        let bases = self.bases(self.computing);
+        for (at, input) in inputs.iter().enumerate().filter(|(_, input)| input.peer.is_none()) {
+            self.workspace.operands[at].data = self.read(&bases, input, count);
         }
-        let into = self.address(&self.computing, step.into, step.block);
+        let (operands, into) =
+            (&self.workspace.operands[..inputs.len()], bases[step.into.base].wrapping_add(step.into.offset));
         // SAFETY: each operand and the target hold `count` elements of their forms: messages were measured and
         // are not yet released, and places lie within what `new` vouches for. The target is apart from every
         // operand, or is exactly one of the same width.
         unsafe {
             match step.action {
-                Action::Copy if std::ptr::eq(self.operands[0].data, into) => {}
-                Action::Copy => {
-                    self.operands[0].data.copy_to(into, count * self.work.width(step.inputs[0].form))
-                }
-                action => self.reducer.run(self.operands, into, count, action == Action::Finish),
+                Action::Copy if std::ptr::eq(operands[0].data, into) => {}
+                Action::Copy => operands[0].data.copy_to(into, count * inputs[0].width),
+                action => self.program.reducer.run(operands, into, count, action == Action::Finish),
             }
         }
     }
@@ -225,8 +224,14 @@ impl<'a> Pass<'a> {
     /// The ranks that hold this pass up.
     #[cold]
     pub fn awaited(&self, channels: &Channels) -> Vec<usize> {
-        let outgoing = self.sent.iter().zip(&self.work.plan.rounds[self.sending.round].outgoing);
-        let full = outgoing.filter(|(sent, to)| **sent < to.sends.len()).map(|(_, to)| to.peer);
+        let Program { code, tiling, .. } = self.program;
+        let held_up = !tiling.is_past_end(&self.sending)
+            && self.sending.index < self.computing.index + tiling.width(&self.sending);
+        let outgoing =
+            code.outgoing[code.rounds[self.sending.round].outgoing.clone()].iter().zip(&self.workspace.sent);
+        let full = outgoing
+            .filter(|((_, values), sent)| held_up && **sent < values.len())
+            .map(|((peer, _), _)| *peer);
         let mut ranks: Vec<_> =
             full.chain(self.missing).chain(channels.unflushed.iter().map(|link| link.1)).collect();
         ranks.sort_unstable();

@@ -403,7 +403,11 @@ impl Exchange {
         let Ledger { context, finished, outstanding, .. } = &mut self.ledger;
         for operation in finished.drain(..) {
             *outstanding -= 1;
-            context.transfers.begin(&operation.signature(), operation.enqueued, operation.enqueued.at);
+            context.transfers.begin(
+                operation.signature().to_words(),
+                operation.enqueued,
+                operation.enqueued.at,
+            );
             context.transfers.end(Ticks::now());
             operation.done.finish(Ok(Status { source: operation.peer().filter(|_| !operation.is_send()) }));
         }

@@ -15,6 +15,7 @@ use std::thread::JoinHandle;
 
 use oxcl_core::{DataType, Result, lock};
 use oxcl_transport::Doorbell;
+use smallvec::SmallVec;
 
 pub use self::exchange::{EAGER_BYTES, MOST_UNMATCHED};
 use self::exchange::{Exchange, Operation};
@@ -92,7 +93,7 @@ impl Shared {
     fn drive(&self, mut exchange: MutexGuard<'_, Exchange>, patience: Patience, enough: impl Fn() -> bool) {
         // Each transfer has a deadline of its own, which the exchange keeps.
         let unlimited = Patience { timeout: std::time::Duration::MAX, ..patience };
-        let mut waiter = Waiter::new(&self.context, unlimited, self.crowded);
+        let mut waiter = Waiter::new(&self.context, &unlimited, self.crowded);
         loop {
             if self.has_mail.load(Acquire) && self.has_mail.swap(false, Acquire) {
                 lock(&self.inbox).operations.drain(..).for_each(|operation| exchange.admit(operation));
@@ -160,18 +161,23 @@ impl PointToPoint {
         self.shared.delegate();
     }
 
-    /// Runs `transfer` to its end, on this thread unless another is driving.
+    /// Runs `transfers` together, on this thread unless another is driving. Returns their statuses in order.
     ///
     /// # Safety
     /// As for [`PointToPoint::start`], until this returns.
-    pub unsafe fn run(&self, transfer: Transfer) -> Result<Status> {
-        let done = Completion::new();
-        self.shared.post(transfer, done.clone());
+    pub unsafe fn run(&self, transfers: &[Transfer]) -> Result<SmallVec<[Status; 2]>> {
+        let Some(&Transfer { patience, .. }) = transfers.first() else { return Ok(SmallVec::new()) };
+        let all: SmallVec<[_; 2]> = transfers.iter().map(|_| Completion::new()).collect();
+        transfers.iter().zip(&all).for_each(|(transfer, done)| self.shared.post(*transfer, done.clone()));
         match self.shared.exchange.try_lock() {
-            Ok(exchange) => self.shared.drive(exchange, transfer.patience, || done.poll(None).is_some()),
+            Ok(exchange) => {
+                self.shared.drive(exchange, patience, || all.iter().all(|done| done.poll(None).is_some()))
+            }
             Err(_) => self.shared.delegate(),
         }
-        transfer.patience.until_finished(&self.shared.context, &done)
+        let outcomes: SmallVec<[_; 2]> =
+            all.iter().map(|done| patience.until_finished(&self.shared.context, done)).collect();
+        outcomes.into_iter().collect()
     }
 
     /// Whether no transfer is under way.

@@ -11,7 +11,7 @@ use std::sync::atomic::AtomicU64;
 
 use oxcl_core::{Error, Protocol, Transport};
 
-use self::ring::{Arrival, BUFFERS, Side, lines_for};
+use self::ring::{Arrival, BUFFERS, Place, Side, lines_for};
 use crate::{Header, Interest, Link, LinkError, Mapping, Message, Socket};
 
 /// The longest message that [`Protocol::LowLatency`] sends with a flag in every cache line.
@@ -63,7 +63,8 @@ pub(crate) struct ShmLink {
     region: Region,
     socket: Socket,
     side: Side,
-    head: Option<Arrival>,
+    /// Where the message that `peek` returned lies.
+    head: Option<Place>,
     waits_for_data: bool,
     /// The lines, and whether a buffer too, that the last send lacked.
     waits_for_room: Option<(u32, bool)>,
@@ -120,12 +121,11 @@ impl Link for ShmLink {
     }
 
     fn peek(&mut self) -> Result<Option<Message<'_>>, LinkError> {
-        if self.head.is_none() {
-            self.head = self.side.peek(self.region.halves().1, &mut self.inline)?;
-        }
-        self.waits_for_data = self.head.is_none();
-        let Some(Arrival { header, len, buffer }) = self.head else { return self.nothing(None) };
-        match buffer {
+        let arrival = self.side.peek(self.region.halves().1, &mut self.inline)?;
+        self.waits_for_data = arrival.is_none();
+        let Some(Arrival { header, len, place }) = arrival else { return self.nothing(None) };
+        self.head = Some(place);
+        match place.buffer() {
             None => Ok(Some(Message::new(header, &self.inline.as_flattened()[..len]))),
             Some(_) if len > self.region.buffer_bytes => {
                 Err(LinkError::Malformed("more than a buffer holds"))

@@ -95,8 +95,24 @@ impl<W: Word, const LINES: usize> Half<W, LINES> {
 pub struct Arrival {
     pub header: Header,
     pub len: usize,
+    pub place: Place,
+}
+
+/// Where a message lies: the upper half of its first stamp, which has its buffer and its length.
+#[derive(Debug, Clone, Copy)]
+pub struct Place(u32);
+
+impl Place {
     /// Its buffer; without one, the payload was copied out of the ring.
-    pub buffer: Option<usize>,
+    #[inline]
+    pub fn buffer(self) -> Option<usize> {
+        Some(self.0 as usize >> 24).filter(|&buffer| buffer != INLINE as usize)
+    }
+
+    #[inline]
+    fn bytes(self) -> usize {
+        self.0 as usize & 0xff_ffff
+    }
 }
 
 /// One side's private state. Its methods take the half that it writes, and the half that its peer writes.
@@ -222,7 +238,7 @@ impl Side {
     }
 
     /// The next message, if it is whole. An inline payload is copied to `inline`, which bounds its length.
-    #[inline]
+    #[inline(always)]
     pub fn peek<W: Word, const N: usize>(
         &mut self,
         peer: &Half<W, N>,
@@ -231,18 +247,22 @@ impl Side {
         let Some(stamp) = peer.stamp(self.read) else { return Ok(None) };
         let line = peer.line(self.read);
         let header = [1, 2, 3].map(|at| line[at].load(Relaxed));
-        let len = (stamp >> 32 & 0xff_ffff) as usize;
-        if stamp >> 56 != INLINE {
-            let buffer = (stamp >> 56) as usize;
+        let place = Place((stamp >> 32) as u32);
+        let len = place.bytes();
+        if let Some(buffer) = place.buffer() {
             if buffer >= BUFFERS {
                 return Err(LinkError::Malformed("a buffer that does not exist"));
             }
             self.acknowledge(line[4].load(Relaxed) as u32);
-            return Ok(Some(Arrival { header, len, buffer: Some(buffer) }));
+            return Ok(Some(Arrival { header, len, place }));
         }
         let Some(words) = inline.get_mut(..len.div_ceil(8)) else {
             return Err(LinkError::Malformed("an inline message longer than the limit"));
         };
+        if len <= FIRST_LINE_BYTES {
+            load_words(&line[4..], words);
+            return Ok(Some(Arrival { header, len, place }));
+        }
         let (first, rest) = words.split_at_mut(words.len().min(FIRST_LINE_BYTES / 8));
         load_words(&line[4..], first);
         let mut position = self.read;
@@ -253,18 +273,13 @@ impl Side {
             }
             load_words(&peer.line(position)[1..], chunk);
         }
-        Ok(Some(Arrival { header, len, buffer: None }))
+        Ok(Some(Arrival { header, len, place }))
     }
 
     /// Frees the message that [`Side::peek`] returned.
     #[inline]
-    pub fn release<W: Word, const N: usize>(
-        &mut self,
-        own: &Half<W, N>,
-        peer: &Half<W, N>,
-        message: Arrival,
-    ) {
-        if let Some(buffer) = message.buffer {
+    pub fn release<W: Word, const N: usize>(&mut self, own: &Half<W, N>, peer: &Half<W, N>, message: Place) {
+        if let Some(buffer) = message.buffer() {
             // What waits to be taken back counts as ours, or we could end up with every buffer.
             self.take_back(peer);
             self.free.push_back(buffer);
@@ -272,7 +287,8 @@ impl Side {
                 own.returned.0.fetch_or(1 << coldest, Release);
             }
         }
-        self.read = self.read.wrapping_add(if message.buffer.is_some() { 1 } else { lines_for(message.len) });
+        self.read =
+            self.read.wrapping_add(if message.buffer().is_some() { 1 } else { lines_for(message.bytes()) });
         own.consumed.0.store(u64::from(self.read), Release);
         self.news |= WANTS_ROOM;
     }

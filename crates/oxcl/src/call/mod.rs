@@ -6,7 +6,7 @@ mod request;
 use std::time::Duration;
 
 pub use self::parts::Parts;
-pub(crate) use self::request::Request;
+pub(crate) use self::request::{Extent, Request};
 use crate::{
     Algorithm, Backend, Buffer, BufferMut, CallKind, DataType, Memory, Protocol, RawBuffer, ReduceOp,
 };
@@ -63,14 +63,14 @@ pub struct Call<B> {
 }
 
 impl<B> Call<B> {
-    #[inline]
+    #[inline(always)]
     fn new(kind: CallKind, buffers: B, locate: fn(&mut B) -> [RawBuffer; 2]) -> Self {
         let spec =
             Spec { kind, op: ReduceOp::Sum, rank: None, tag: 0, parts: None, options: Options::default() };
         Self { buffers, locate, spec }
     }
 
-    #[inline]
+    #[inline(always)]
     fn with(mut self, change: impl FnOnce(&mut Spec)) -> Self {
         change(&mut self.spec);
         self
@@ -115,7 +115,7 @@ impl<B> Call<B> {
 
 impl Call<()> {
     /// Finishes on no rank before all have made the call, and before their queued device work is done.
-    #[inline]
+    #[inline(always)]
     pub fn barrier() -> Self {
         Self::new(CallKind::Barrier, (), |()| [RawBuffer::absent(DataType::U8, Memory::Host); 2])
     }
@@ -132,25 +132,25 @@ impl<B: Buffer> Call<B> {
 }
 
 impl<B: BufferMut> Call<B> {
-    #[inline]
+    #[inline(always)]
     fn in_place(kind: CallKind, data: B) -> Self {
         Self::new(kind, data, |data| [data.raw_mut(); 2])
     }
 
     /// Replaces `data` on every rank with its element-wise reduction over all ranks.
-    #[inline]
+    #[inline(always)]
     pub fn all_reduce(data: B, op: ReduceOp) -> Self {
         Self::in_place(CallKind::AllReduce, data).with(|spec| spec.op = op)
     }
 
     /// Replaces `data` on `root` with the reduction over all ranks, and leaves it alone elsewhere.
-    #[inline]
+    #[inline(always)]
     pub fn reduce(data: B, op: ReduceOp, root: usize) -> Self {
         Self::in_place(CallKind::Reduce, data).with(|spec| (spec.op, spec.rank) = (op, Some(root)))
     }
 
     /// Replaces `data` on every rank with that of `root`.
-    #[inline]
+    #[inline(always)]
     pub fn broadcast(data: B, root: usize) -> Self {
         Self::in_place(CallKind::Broadcast, data).with(|spec| spec.rank = Some(root))
     }
@@ -167,49 +167,49 @@ impl<B: BufferMut> Call<B> {
 }
 
 impl<I: Buffer, O: BufferMut> Call<(I, O)> {
-    #[inline]
+    #[inline(always)]
     fn apart(kind: CallKind, input: I, output: O) -> Self {
         Self::new(kind, (input, output), |(input, output)| [input.raw(), output.raw_mut()])
     }
 
     /// Writes the element-wise reduction of all inputs to every rank's `output`.
-    #[inline]
+    #[inline(always)]
     pub fn all_reduce_into(input: I, output: O, op: ReduceOp) -> Self {
         Self::apart(CallKind::AllReduce, input, output).with(|spec| spec.op = op)
     }
 
     /// Writes the element-wise reduction of all inputs to the `output` of `root`.
-    #[inline]
+    #[inline(always)]
     pub fn reduce_into(input: I, output: O, op: ReduceOp, root: usize) -> Self {
         Self::apart(CallKind::Reduce, input, output).with(|spec| (spec.op, spec.rank) = (op, Some(root)))
     }
 
     /// Writes all inputs, in rank order, to every rank's `output`.
-    #[inline]
+    #[inline(always)]
     pub fn all_gather(input: I, output: O) -> Self {
         Self::apart(CallKind::AllGather, input, output)
     }
 
     /// Reduces all inputs, and writes part `r` of the result to the `output` of rank `r`.
-    #[inline]
+    #[inline(always)]
     pub fn reduce_scatter(input: I, output: O, op: ReduceOp) -> Self {
         Self::apart(CallKind::ReduceScatter, input, output).with(|spec| spec.op = op)
     }
 
     /// Writes part `r` of the `input` of each rank `s` to part `s` of the `output` of rank `r`.
-    #[inline]
+    #[inline(always)]
     pub fn all_to_all(input: I, output: O) -> Self {
         Self::apart(CallKind::AllToAll, input, output)
     }
 
     /// Writes all inputs, in rank order, to the `output` of `root`.
-    #[inline]
+    #[inline(always)]
     pub fn gather(input: I, output: O, root: usize) -> Self {
         Self::apart(CallKind::Gather, input, output).with(|spec| spec.rank = Some(root))
     }
 
     /// Writes part `r` of the `input` of `root` to the `output` of rank `r`.
-    #[inline]
+    #[inline(always)]
     pub fn scatter(input: I, output: O, root: usize) -> Self {
         Self::apart(CallKind::Scatter, input, output).with(|spec| spec.rank = Some(root))
     }

@@ -16,6 +16,7 @@ pub(crate) struct Request<'a> {
     pub signature: Signature,
     /// The size of the call's larger buffer, as every rank sees it; 0 where they see different sizes.
     pub bytes: usize,
+    pub extent: Extent,
     /// The parts of the input and of the output, where this rank has uneven ones.
     parts: [Option<&'a Parts>; 2],
 }
@@ -43,16 +44,38 @@ fn holds(kind: CallKind) -> [Holds; 2] {
     }
 }
 
-#[inline]
-fn byte_range(buffer: &RawBuffer, name: &str) -> Result<std::ops::Range<usize>> {
-    let start = buffer.data.addr();
-    let end = buffer.count.checked_mul(buffer.dtype.size()).and_then(|bytes| start.checked_add(bytes));
-    match end {
-        Some(end) if end == start || start != 0 && end - start <= isize::MAX as usize => Ok(start..end),
-        _ => {
-            Err(Error::invalid(format!("the {name}, {} elements at {start:#x}, is not memory", buffer.count)))
+/// How much of its two buffers a call uses, which decides the addresses that they may have.
+#[derive(Debug, Clone, Copy, Default)]
+pub(crate) struct Extent {
+    bytes: [usize; 2],
+    /// How far the output is from the input when the call is in place, if it can be.
+    in_place: Option<usize>,
+}
+
+impl Extent {
+    /// Refuses addresses that cannot be memory, or that overlap without being in place.
+    #[inline(always)]
+    pub fn check(&self, buffers: &[RawBuffer; 2]) -> Result<()> {
+        let starts = [buffers[0].data.addr(), buffers[1].data.addr()];
+        let is_memory = |side: usize| {
+            let bytes = self.bytes[side];
+            bytes == 0 || starts[side] != 0 && bytes as isize > 0 && starts[side].checked_add(bytes).is_some()
+        };
+        if let Some(side) = (0..2).find(|&side| !is_memory(side)) {
+            return Err(not_memory(NAMES[side], &buffers[side]));
         }
+        let overlap =
+            || starts[0].max(starts[1]) < (starts[0] + self.bytes[0]).min(starts[1] + self.bytes[1]);
+        if self.in_place != Some(starts[1].wrapping_sub(starts[0])) && overlap() {
+            return Err(Error::invalid("the input and output overlap, but are not in place"));
+        }
+        Ok(())
     }
+}
+
+#[cold]
+fn not_memory(name: &str, buffer: &RawBuffer) -> Error {
+    Error::invalid(format!("the {name}, {} elements at {:p}, is not memory", buffer.count, buffer.data))
 }
 
 impl<'a> Request<'a> {
@@ -101,20 +124,16 @@ impl<'a> Request<'a> {
         signature.device = input.memory != Memory::Host;
         signature.uneven = spec.parts.is_some();
         let parts = [0, 1].map(|side| spec.parts.as_ref()?[side].as_ref().filter(|_| !absent[side]));
-        let mut request = Self { spec, input, output, signature, bytes: 0, parts };
-        let ranges = [byte_range(&input, NAMES[0])?, byte_range(&output, NAMES[1])?];
+        let mut request = Self { spec, input, output, signature, bytes: 0, extent: Extent::default(), parts };
+
         let elements = match signature.uneven {
             false => request.check_even(absent, ranks)?,
             true => request.check_uneven(absent, rank, ranks)?,
         };
         request.bytes = elements.saturating_mul(input.dtype.size());
-        if ranges[0].start.max(ranges[1].start) < ranges[0].end.min(ranges[1].end)
-            && !request.is_in_place(rank)
-        {
-            return Err(Error::invalid(format!(
-                "the input and output of {kind} overlap, but are not in place"
-            )));
-        }
+        let bytes = [input.count, output.count].map(|count| count.saturating_mul(input.dtype.size()));
+        request.extent = Extent { bytes, in_place: request.in_place(rank) };
+        request.extent.check(&[input, output])?;
         Ok(request)
     }
 
@@ -178,18 +197,16 @@ impl<'a> Request<'a> {
         }
     }
 
-    /// Whether the blocks that both buffers hold are the same memory.
-    #[inline]
-    fn is_in_place(&self, rank: usize) -> bool {
-        let (input, output) = (self.input.data, self.output.data);
+    /// The distance from the input to the output at which the blocks that both hold are the same memory.
+    fn in_place(&self, rank: usize) -> Option<usize> {
         if holds(self.spec.kind)[0] == Holds::Whole {
-            return input == output;
+            return Some(0);
         }
         let layouts = self.layouts(0);
-        let own = |data: *mut u8, side: usize| {
-            data.addr() + layouts[side].span(rank as u32).offset * self.input.dtype.size()
-        };
-        own(input, 0) == own(output, 1) && (self.spec.kind != CallKind::AllToAll || layouts[0] == layouts[1])
+        let [input, output] =
+            layouts.map(|layout| layout.span(rank as u32).offset.wrapping_mul(self.input.dtype.size()));
+        (self.spec.kind != CallKind::AllToAll || layouts[0] == layouts[1])
+            .then_some(input.wrapping_sub(output))
     }
 
     /// How the input and output are cut, for a schedule of `blocks` blocks.

@@ -5,7 +5,7 @@ use oxcl_engine::Context;
 use super::blocks::{self, Run};
 use super::with_room;
 use crate::call::{Options, Request};
-use crate::dispatch::Turn;
+use crate::turn::Turn;
 use crate::{Call, CallKind, Cause, Side, Signature};
 
 /// Up to this many bytes, summing the whole output is quicker than agreeing on less.

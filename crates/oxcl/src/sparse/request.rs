@@ -6,7 +6,8 @@ use super::blocks::{self, Blocks, Run};
 use super::device::Gpu;
 use super::{Rows, agree, host, with_room};
 use crate::call::{Options, Request};
-use crate::dispatch::{Dispatcher, Turn};
+use crate::dispatch::Dispatcher;
+use crate::turn::Turn;
 use crate::{Call, CallKind, Cause, DataType, Error, Memory, OpKind, RawBuffer, ReduceOp, Result, Signature};
 
 /// Where the sum goes.

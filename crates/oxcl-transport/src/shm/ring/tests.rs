@@ -56,7 +56,7 @@ fn inline_messages_are_never_torn_or_overwritten() {
                 let mut inline = [[0; 8]; 5];
                 let message = until(|| side.peek(peer, &mut inline).unwrap());
                 assert_eq!((message.header, inline.as_flattened()), ([round; 3], &payload[..]));
-                side.release(own, peer, message);
+                side.release(own, peer, message.place);
             }
         }
     });
@@ -76,8 +76,8 @@ fn pass_buffers(
         if receives {
             let message = until(|| side.peek(peer, &mut []).unwrap());
             assert_eq!(message.header, [round; 3]);
-            buffers[message.buffer.unwrap()].with(|_| ());
-            side.release(own, peer, message);
+            buffers[message.place.buffer().unwrap()].with(|_| ());
+            side.release(own, peer, message.place);
         }
     }
 }
@@ -142,7 +142,7 @@ fn random_traffic_survives_the_wrap_and_never_starves_a_side() {
                 sent[me] += 1;
             } else if let Some(message) = side.peek(peer, &mut [[0; 8]; 25]).unwrap() {
                 assert_eq!(message.header, [received[me]; 3]);
-                side.release(own, peer, message);
+                side.release(own, peer, message.place);
                 received[me] += 1;
             } else {
                 assert_eq!(received[me], sent[1 - me]);
@@ -165,8 +165,8 @@ fn garbage_from_the_peer_stays_in_bounds() {
             word.store(random.u64(..u64::from(side.written) + 300), Relaxed);
         }
         if let Ok(Some(message)) = side.peek(&peer, &mut [[0; 8]; 16]) {
-            assert!(message.buffer.map_or(message.len <= 128, |buffer| buffer < BUFFERS));
-            side.release(&own, &peer, message);
+            assert!(message.place.buffer().map_or(message.len <= 128, |buffer| buffer < BUFFERS));
+            side.release(&own, &peer, message.place);
         }
         if side.has_room(&peer, 1, true) {
             side.send_buffer(&own, [0; 3], 1, |buffer| assert!(buffer < BUFFERS));
