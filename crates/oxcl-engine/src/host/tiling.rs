@@ -2,7 +2,7 @@
 //!
 //! Everything that decides the length or order of messages comes from facts that all ranks share.
 
-use oxcl_core::{Protocol, ReduceOp};
+use oxcl_core::{Algorithm, Protocol, ReduceOp};
 use oxcl_schedule::Form;
 use oxcl_transport::{LOW_LATENCY_PAYLOAD, Peers};
 
@@ -11,6 +11,8 @@ use crate::Work;
 
 /// Tiles in flight. While one waits for its peers, the next is already on its way.
 const WINDOW: usize = 2;
+/// In a staggered order, how many stages back a tile's last round is at least.
+const STAGGER: usize = 3;
 /// On shared memory, the tiles of a round should stay in the core's own cache.
 const CACHED_TILE: usize = 128 << 10;
 const SCRATCH_BUDGET: usize = 4 << 20;
@@ -30,6 +32,8 @@ pub(super) struct Tiling {
     pub tiles: usize,
     pub channels: usize,
     window: usize,
+    /// Whether each tile in flight is in a different round, so that the network works while shared memory does.
+    staggered: bool,
     rounds: usize,
     /// Scratch slots per tile in flight.
     slots: usize,
@@ -39,6 +43,7 @@ pub(super) struct Tiling {
 }
 
 /// One round of one tile. Stages run round by round through a window of tiles, then through the next window.
+/// In a staggered order they run in turns, each of which takes every tile in flight one round further.
 #[derive(Debug, Clone, Copy, Default)]
 pub(super) struct Stage {
     /// How many stages come before it.
@@ -61,7 +66,9 @@ impl Tiling {
     pub fn new(work: &Work<'_>, peers: &Peers) -> Self {
         let bounds = work.plan.schedule.bounds;
         let channels = usize::from(work.signature.channels).clamp(1, MOST_CHANNELS);
-        let window = WINDOW.max(channels);
+        let rounds = work.plan.rounds.len();
+        let staggered = work.signature.algorithm == Some(Algorithm::TwoLevel) && channels == 1 && rounds > 1;
+        let window = if staggered { rounds } else { WINDOW.max(channels) };
         let message = match (peers.uses_shared_memory(), work.signature.protocol) {
             (true, Protocol::LowLatency) => LOW_LATENCY_PAYLOAD,
             (true, _) => CACHED_TILE,
@@ -77,7 +84,8 @@ impl Tiling {
             tiles: if work.plan.rounds.is_empty() { 0 } else { work.tiles(tile) },
             channels,
             window,
-            rounds: work.plan.rounds.len(),
+            staggered,
+            rounds,
             slots,
             slot_bytes: tile * wide,
             scales: matches!(work.op, ReduceOp::PreMulSum(_)),
@@ -100,10 +108,10 @@ impl Tiling {
         if stage.lane < self.channels { stage.lane } else { 0 }
     }
 
-    /// The tiles in this stage's window: also how many stages back the same tile's last round is.
+    /// The tiles in this stage's window: also how many stages back the same tile's last round is, at least.
     #[inline]
     pub fn width(&self, stage: &Stage) -> usize {
-        self.window.min(self.tiles - stage.first_tile)
+        if self.staggered { STAGGER } else { self.window.min(self.tiles - stage.first_tile) }
     }
 
     #[inline]
@@ -113,6 +121,9 @@ impl Tiling {
 
     #[inline]
     pub fn advance(&self, stage: &mut Stage) {
+        if self.staggered {
+            return self.advance_staggered(stage);
+        }
         stage.index += 1;
         stage.lane += 1;
         if stage.lane == self.width(stage) {
@@ -121,6 +132,21 @@ impl Tiling {
                 (stage.round, stage.first_tile) = (0, stage.first_tile + self.window);
             }
         }
+    }
+
+    /// Stages before the first tile and past the last are skipped, but counted.
+    #[inline(never)]
+    fn advance_staggered(&self, stage: &mut Stage) {
+        for index in stage.index + 1..(self.tiles + self.rounds - 1) * self.rounds {
+            // Of four rounds, the middle two cross hosts. Kept apart, one is always on the wire.
+            let round = if self.rounds == 4 { [0, 1, 3, 2][index % 4] } else { index % self.rounds };
+            if let Some(tile) = (index / self.rounds).checked_sub(round).filter(|&tile| tile < self.tiles) {
+                let lane = tile % self.window;
+                *stage = Stage { index, round, first_tile: tile - lane, lane };
+                return;
+            }
+        }
+        (stage.index, stage.first_tile) = (usize::MAX / 2, self.tiles);
     }
 
     /// The elements that this stage's tile has of a block of `len`; `None` if the block ended before it.
