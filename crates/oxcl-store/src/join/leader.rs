@@ -246,8 +246,14 @@ impl<'a> Leader<'a> {
     fn announce(&mut self, verdict: &Verdict) -> Result<()> {
         let published = self.board.publish(self.ticket, verdict)?;
         self.tell(published)?;
-        while self.tally.is_doomed() && (!self.tally.awaits_only_strangers() || self.challenged > 0) {
-            let quiet = if self.tally.awaits_only_strangers() { STRAGGLER } else { LINGER };
+        while self.tally.is_doomed() {
+            let quiet = match self.tally.awaits_only_strangers() {
+                false => LINGER,
+                // Enough have come, but a duplicate may have been one too many and not a stand-in.
+                true if self.tally.has_vacancy() => RIGHTFUL,
+                true if self.challenged > 0 => STRAGGLER,
+                true => break,
+            };
             let wait = quiet.saturating_sub(self.last_news.elapsed()).min(self.deadline.left());
             if wait.is_zero() || self.deposed {
                 break;

@@ -96,6 +96,11 @@ impl Tally {
         self.awaited() <= self.strangers.len() + usize::from(self.rival)
     }
 
+    /// Whether nobody has claimed some rank, with or without the secret.
+    pub fn has_vacancy(&self) -> bool {
+        self.ranks.len() + self.strangers.len() < self.world_size()
+    }
+
     /// The verdict if nobody else comes.
     pub fn verdict(&self, waited: Duration) -> Verdict {
         if let Some(failure) = self.failure(waited) {
