@@ -3,9 +3,11 @@
 import argparse
 import re
 import sys
+from itertools import product
 from pathlib import Path
 
-from bench import memory, speed
+from bench import hosts, memory, speed, startup
+from bench.peers import PEERS
 from bench.programs import BenchError, Job, build_oxcl
 
 UNITS = {"": 1, "K": 1 << 10, "M": 1 << 20, "G": 1 << 30}
@@ -29,6 +31,16 @@ def sizes(text: str) -> list[int]:
     return sorted(parsed)
 
 
+def layout(text: str) -> hosts.Layout:
+    """Parse hosts and ranks on each, such as `2x4`."""
+    match = re.fullmatch(r"([2-9]|[1-9]\d)x([1-9]\d?)", text)
+    if not match:
+        raise argparse.ArgumentTypeError(
+            f"expected 2 to 99 hosts by ranks on each, such as 2x4, not {text!r}"
+        )
+    return hosts.Layout(int(match[1]), int(match[2]))
+
+
 def parser() -> argparse.ArgumentParser:
     """Describe the commands."""
     root = argparse.ArgumentParser(prog="python3 -m bench", description="Benchmarks of oxcl.")
@@ -47,8 +59,22 @@ def parser() -> argparse.ArgumentParser:
     working.add_argument("-n", "--ranks", type=positive, default=8)
     working.add_argument("--sizes", type=sizes, default="1M,1G")
 
-    for command in (mpi, working):
+    links = commands.add_parser("hosts", help="time all-reduce between namespaces on 1 Gbit/s links")
+    links.add_argument("--layout", type=layout, action="append", help="default: 2x1, 4x1 and 2x4")
+    links.add_argument("--sizes", type=sizes, default="64M")
+    links.add_argument(
+        "--time", choices=hosts.ENTRANTS, action="append", help="default: stream, f32, bf16 and sparse"
+    )
+
+    start = commands.add_parser("startup", help="time jobs that start, all-reduce and exit")
+    start.add_argument("-n", "--ranks", type=positive, action="append", help="default: 8 and 128")
+    start.add_argument("--rounds", type=positive, default=5)
+
+    commands.add_parser("install", help="install Open MPI and MPICH, which some tests use too")
+
+    for command in (mpi, working, start):
         command.add_argument("--transport", choices=["shm", "tcp"], default="shm")
+    for command in (mpi, working, links, start):
         command.add_argument("--oxcl", type=Path, help="an oxcl binary (default: build a release one)")
     return root
 
@@ -57,9 +83,21 @@ def main() -> int:
     """Run one benchmark, and print its results as Markdown."""
     args = parser().parse_args()
     try:
+        if args.command == "install":
+            for peer in PEERS:
+                peer.install()
+            return 0
         oxcl = args.oxcl or build_oxcl()
         if args.command == "memory":
             print(memory.measure(oxcl, args.ranks, args.transport, args.sizes))
+            return 0
+        if args.command == "startup":
+            print(startup.measure(oxcl, args.ranks or [8, 128], args.transport, args.rounds))
+            return 0
+        if args.command == "hosts":
+            entrants = args.time or ["stream", "f32", "bf16", "sparse"]
+            for each, size in product(args.layout or map(layout, ["2x1", "4x1", "2x4"]), args.sizes):
+                print(hosts.measure(oxcl, each, size, entrants), end="\n\n", flush=True)
             return 0
         ops = args.op or ["all-reduce"]
         for op in speed.OPS if "all" in ops else ops:
