@@ -6,12 +6,14 @@
 mod case;
 pub mod conformance;
 mod job;
+mod network;
 pub mod reference;
 mod space;
 mod suite;
 
 pub use case::{Case, Style};
 pub use job::{Finished, Job, Running};
+pub use network::Network;
 pub use rustix::process::Signal;
 pub use space::{Host, Placed, Space};
 pub use suite::Suite;
