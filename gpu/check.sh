@@ -49,6 +49,9 @@ case ${1:-} in
     mkdir -p "$folder/emulated"
     g++ -std=c++20 -O2 -ffp-contract=off -fno-strict-aliasing -shared -fPIC -pthread \
       "$root/gpu/emulated_driver.cpp" -o "$folder/emulated/libcuda.so.1"
+    g++ -std=c++20 -O1 -shared -fPIC "$root/gpu/fake_nccl.cpp" -L"$folder/emulated" -l:libcuda.so.1 \
+      -o "$folder/emulated/fake_nccl.so"
+    export TEST_FAKE_NCCL=$folder/emulated/fake_nccl.so
     export LD_LIBRARY_PATH=$folder/emulated${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}
     ;;
   *) build_tests "$folder" ;;

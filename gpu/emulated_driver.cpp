@@ -52,6 +52,15 @@ struct WordOp {
   u64 address, value, padding[3];
 };
 
+struct RowCopy {
+  struct {
+    u64 unused[4];
+    char* address;
+    u64 array, pitch;
+  } from, into;
+  size_t width, height;
+};
+
 struct Range {
   size_t bytes;
   int device;
@@ -212,6 +221,15 @@ int cuMemAllocAsync(u64* address, size_t bytes, Stream*) {
 int cuMemFreeAsync(u64 address, Stream* stream) { return enqueue(stream, [=] { forget(address), free((void*)address); }); }
 int cuMemsetD8Async(u64 into, u8 value, size_t bytes, Stream* stream) { return enqueue(stream, [=] { memset((void*)into, value, bytes); }); }
 int cuMemcpyAsync(void* into, void* from, size_t bytes, Stream* stream) { return enqueue(stream, [=] { memcpy(into, from, bytes); }); }
+
+int cuMemcpy2DAsync_v2(const RowCopy* rows, Stream* stream) {
+  return enqueue(stream, [copy = *rows] {
+    for (size_t row = 0; row < copy.height; row++) {
+      memcpy(copy.into.address + row * copy.into.pitch, copy.from.address + row * copy.from.pitch, copy.width);
+    }
+  });
+}
+
 int cuMemHostRegister_v2(void*, size_t, unsigned) { return depth ? 0 : INVALID_CONTEXT; }
 int cuMemHostUnregister(void*) { return wait_for(gpu().queued); }
 int cuMemHostGetDevicePointer_v2(void** address, void* host, unsigned) { return *address = host, 0; }

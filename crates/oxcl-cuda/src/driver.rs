@@ -47,6 +47,26 @@ pub(crate) struct WordOp {
     pub flags_and_padding: [u64; 3],
 }
 
+/// One side of a `CUDA_MEMCPY2D`.
+#[repr(C)]
+pub(crate) struct Rows {
+    pub origin: [usize; 2],
+    pub memory_type: c_int,
+    pub host: usize,
+    pub address: u64,
+    pub array: usize,
+    pub pitch: usize,
+}
+
+/// `CUDA_MEMCPY2D`
+#[repr(C)]
+pub(crate) struct RowCopy {
+    pub from: Rows,
+    pub into: Rows,
+    pub width: usize,
+    pub height: usize,
+}
+
 macro_rules! functions {
     ($($name:ident($($argument:ty),*);)+) => {
         #[allow(non_snake_case)]
@@ -99,6 +119,7 @@ functions! {
     cuMemFreeAsync(u64, Handle);
     cuMemsetD8Async(u64, u8, usize, Handle);
     cuMemcpyAsync(u64, u64, usize, Handle);
+    cuMemcpy2DAsync_v2(*const RowCopy, Handle);
     cuMemHostRegister_v2(*mut c_void, usize, c_uint);
     cuMemHostUnregister(*mut c_void);
     cuMemHostGetDevicePointer_v2(*mut u64, *mut c_void, c_uint);

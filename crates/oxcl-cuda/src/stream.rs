@@ -6,13 +6,16 @@ use std::ptr;
 
 use oxcl_core::{Error, Result};
 
-use crate::driver::{Handle, NOT_READY, WordOp, cuda};
+use crate::driver::{Handle, NOT_READY, RowCopy, Rows, WordOp, cuda};
 use crate::{Current, Device};
 
 const NON_BLOCKING: c_uint = 1;
 const WAIT_64: c_int = 4;
 const WRITE_64: c_int = 5;
 const MOST_WORD_OPS: usize = 255;
+const ANY_MEMORY: c_int = 4;
+/// Up to this size, the driver has the compute engine make a plain copy to the device.
+const TINY_COPY: usize = 1024;
 
 /// A stream of a device's primary context, which somebody else keeps alive.
 #[derive(Debug, Clone, Copy)]
@@ -96,6 +99,29 @@ impl Stream {
         let _current = self.device.enter()?;
         // SAFETY: the caller's promise.
         unsafe { cuda!(self.device.driver, cuMemcpyAsync(into, from, bytes, self.raw)) }
+    }
+
+    /// As [`Stream::copy`] from pinned memory to the device, but without the compute engine, which a GPU that
+    /// processes share must first switch to this one's context.
+    ///
+    /// # Safety
+    /// As for [`Stream::copy`].
+    pub unsafe fn upload(&self, into: u64, from: u64, bytes: usize) -> Result<()> {
+        if !(4..=TINY_COPY).contains(&bytes) {
+            // SAFETY: the caller's promise.
+            return unsafe { self.copy(into, from, bytes) };
+        }
+        // Rows with a gap between them go to a copy engine: the first and third quarter, then the other two.
+        let (_current, pitch) = (self.device.enter()?, bytes / 2);
+        let width = (bytes - pitch).div_ceil(2);
+        for start in [0, (bytes - pitch - width) as u64] {
+            let rows =
+                |address| Rows { origin: [0; 2], memory_type: ANY_MEMORY, host: 0, address, array: 0, pitch };
+            let copy = RowCopy { from: rows(from + start), into: rows(into + start), width, height: 2 };
+            // SAFETY: the second row ends at `start + pitch + width`, which is at most `bytes`.
+            unsafe { cuda!(self.device.driver, cuMemcpy2DAsync_v2(&copy, self.raw)) }?;
+        }
+        Ok(())
     }
 
     /// Waits for the stream, and makes a copy to or from host memory that need not be pinned.

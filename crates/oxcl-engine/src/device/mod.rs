@@ -38,7 +38,7 @@ use crate::wait::Patience;
 use crate::{Context, Work};
 
 /// Up to this size, the host reduces a buffer in less time than the GPU takes to switch between processes.
-const SMALL_CALL: usize = 2 << 20;
+const SMALL_CALL: usize = 1 << 20;
 
 /// Blames this rank for an error of the driver or the system.
 fn own_fault(context: &Context) -> impl Fn(Error) -> Cause + Copy + use<> {

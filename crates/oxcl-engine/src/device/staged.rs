@@ -304,9 +304,13 @@ impl StagedPath {
         for copy in copies {
             queue.flush()?;
             let host = self.memory.as_ptr() as u64 + (slot(chunk, side) + copy.offset) as u64;
-            let (into, from) = if side == 0 { (host, copy.device) } else { (copy.device, host) };
             // SAFETY: the copy lies within the caller's buffer and the slot, which the proxy is not using.
-            unsafe { queue.stream.copy(into, from, copy.bytes) }?;
+            unsafe {
+                match side {
+                    0 => queue.stream.copy(host, copy.device, copy.bytes),
+                    _ => queue.stream.upload(copy.device, host, copy.bytes),
+                }
+            }?;
         }
         Ok(())
     }

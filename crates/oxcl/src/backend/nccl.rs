@@ -63,11 +63,6 @@ impl Abilities {
     }
 }
 
-fn place_of_id<'a>(timeline: &Timeline, origin: &'a Origin) -> Option<(&'a Arc<dyn Store>, String)> {
-    let (store, prefix) = origin.store.as_ref()?;
-    Some((store, format!("{prefix}nccl/{:x}", timeline.context().peers.id())))
-}
-
 /// Rank 0's new id, on every rank. It goes through the store, unless that is gone, as it may be after a shrink.
 fn agree_on_id(
     nccl: &Nccl,
@@ -78,7 +73,10 @@ fn agree_on_id(
     const IN_THE_STORE: [u8; 128] = [0; 128];
     let (context, mut id) = (timeline.context(), UniqueId(IN_THE_STORE));
     let own_fault = |problem: String| Cause::broken(context.rank(), problem);
-    let place = place_of_id(timeline, origin);
+    let place = origin
+        .store
+        .as_ref()
+        .map(|(store, prefix)| (store, format!("{prefix}nccl/{:x}", context.peers.id())));
     let mut offer = IN_THE_STORE;
     if context.rank() == 0 {
         // SAFETY: `id` is a valid place for the answer.
@@ -93,18 +91,16 @@ fn agree_on_id(
         offer = if place.as_ref().is_some_and(stored) { IN_THE_STORE } else { id.0 };
     }
     // This wait, unlike one in the store, ends when the communicator fails.
-    match (Gathering::new(context, "nccl id", work)?.share(offer)?[0], place) {
-        _ if context.rank() == 0 => Ok(id),
-        (IN_THE_STORE, Some((store, key))) => {
-            let bytes =
-                store.get(&key, work.patience.timeout).map_err(|error| own_fault(error.to_string()))?;
-            bytes
-                .try_into()
-                .map(UniqueId)
-                .map_err(|_| own_fault("the store holds a damaged NCCL id".to_owned()))
-        }
-        (offered, _) => Ok(UniqueId(offered)),
+    let mut gathering = Gathering::new(context, "nccl id", work)?;
+    let offered = gathering.share(offer)?[0];
+    let Some((store, key)) = place.filter(|_| offered == IN_THE_STORE) else { return Ok(UniqueId(offered)) };
+    let bytes = store.get(&key, work.patience.timeout).map_err(|error| own_fault(error.to_string()))?;
+    // The key can go once all have read it.
+    gathering.share([0])?;
+    if context.rank() == 0 {
+        _ = store.delete(&key);
     }
+    bytes.try_into().map(UniqueId).map_err(|_| own_fault("the store holds a damaged NCCL id".to_owned()))
 }
 
 pub(super) struct NcclBackend {
@@ -122,11 +118,7 @@ impl NcclBackend {
         let stream = OwnedStream::new(timeline.device()).map_err(own_fault)?;
         let token = Allocation::new(Arc::new(stream), 1).map_err(own_fault)?;
         let id = agree_on_id(nccl, timeline, origin, work)?;
-        let session = Session::open(nccl, id, timeline, work.patience)?;
-        if let Some((store, key)) = place_of_id(timeline, origin).filter(|_| context.rank() == 0) {
-            _ = store.delete(&key);
-        }
-        Ok(Self { session, token })
+        Ok(Self { session: Session::open(nccl, id, timeline, work.patience)?, token })
     }
 
     /// # Safety

@@ -28,9 +28,9 @@ fn conform(comm: Communicator, stream: Stream, extent: Extent) {
     if extent == Extent::Full {
         conformance::check(&comm, &space, &conformance::every_type_and_op(ranks, &[0, 3, 20_001]));
     }
-    // Half of the longest are past the size at which processes that share a GPU change paths.
+    // Most of the longest are past the size at which processes that share a GPU change paths.
     let number = if extent == Extent::Full { 200 } else { 60 };
-    conformance::check(&comm, &space, &conformance::random(ranks, number, 4 << 20, ranks as u64));
+    conformance::check(&comm, &space, &conformance::random(ranks, number, 3 << 20, ranks as u64));
     comm.close().unwrap();
 }
 

@@ -7,6 +7,7 @@
 mod behaviour;
 mod conformance;
 mod faults;
+mod routing;
 #[path = "../sparse/device.rs"]
 mod sparse;
 
@@ -116,6 +117,7 @@ fn main() {
     behaviour::register(&mut suite);
     conformance::register(&mut suite);
     faults::register(&mut suite);
+    routing::register(&mut suite);
     sparse::register(&mut suite);
     suite.run()
 }
