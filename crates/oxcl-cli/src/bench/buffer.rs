@@ -73,6 +73,11 @@ impl Buffer {
         Ok(&self.host)
     }
 
+    /// The bytes of a buffer in host memory.
+    pub fn host_mut(&mut self) -> &mut [u8] {
+        &mut self.host
+    }
+
     /// # Safety
     /// Every call that is given the result must have finished, or been queued on the GPU, before this buffer is
     /// next used or dropped.

@@ -32,7 +32,7 @@ pub fn measure(
     });
     let mut seconds = Vec::new();
     for _ in 0..args.batches {
-        work.input.fill(&period)?;
+        work.refill(&period)?;
         let mut each = [work.time(calls, 0)?.as_secs_f64() / calls as f64];
         comm.all_reduce(&mut each, ReduceOp::Max)?;
         seconds.extend(each);
@@ -81,7 +81,7 @@ struct Checked {
 }
 
 fn checked_call(work: &mut Workload, comm: &Communicator, source: Source, root: usize) -> Result<Checked> {
-    work.input.fill(&source.period(comm.rank()))?;
+    work.refill(&source.period(comm.rank()))?;
     if let Some(output) = &mut work.output {
         output.fill(&[u8::MAX; 4096])?;
     }
@@ -89,11 +89,11 @@ fn checked_call(work: &mut Workload, comm: &Communicator, source: Source, root: 
     work.time(1, root)?;
     let bytes_sent = comm.bytes_sent() - sent_before;
     let mut recent = comm.recent_calls().into_iter().map(|record| record.call);
-    let call = recent.rfind(|call| call.kind == work.shape.op.kind()).expect("every call is recorded");
+    let call = recent.rfind(|call| call.kind == work.kind()).expect("every call is recorded");
 
     let partials = if call.backend == Backend::Native { source.dtype.accumulator() } else { source.dtype };
     let output = work.output.as_mut().unwrap_or(&mut work.input).read()?;
-    let mut wrong = 0;
+    let mut wrong = work.blocks.as_ref().map_or(0, |blocks| blocks.count_wrong(output, source.ranks));
     for piece in work.shape.pieces(root) {
         let expected = match (piece.from, source.op) {
             (Some(rank), _) => Expected::Exactly(source.dtype, source.period(rank)),

@@ -4,6 +4,7 @@ mod buffer;
 mod measure;
 mod report;
 mod shape;
+mod sparse;
 mod values;
 mod workload;
 
@@ -73,6 +74,15 @@ pub struct Args {
     /// Give all-reduce an output apart from its input
     #[arg(long)]
     out_of_place: bool,
+    /// The share of the blocks that each rank holds in a sparse all-reduce [default: 0.01]
+    #[arg(long, value_parser = sparse::density)]
+    density: Option<f64>,
+    /// Elements in each of those blocks [default: 128]
+    #[arg(long, value_name = "N", value_parser = count_up_to::<{ u32::MAX as usize }>)]
+    block_length: Option<usize>,
+    /// Time what a sparse all-reduce replaces: expanding the blocks on the host, then the dense call
+    #[arg(long)]
+    expand: bool,
     /// How many batches of calls to time at each size
     #[arg(long, value_name = "N", default_value = "7", value_parser = count_up_to::<MOST_REPEATS>)]
     batches: usize,
@@ -112,7 +122,16 @@ impl Args {
     fn refuse_what_cannot_run(&self) -> Result {
         let (call, kind) = (self.call, self.call.kind());
         let has_route = self.algorithm.is_some() || self.protocol.is_some() || self.channels.is_some();
+        let is_sparse = call == Op::SparseAllReduce;
+        let has_blocks = self.density.is_some() || self.block_length.is_some() || self.expand;
+        let is_plain = self.device == Device::Cpu && self.mode == Mode::Blocking;
         let misplaced = [
+            ("--density, --block-length or --expand", has_blocks && !is_sparse),
+            ("--op but sum", is_sparse && self.reduction() != Some(OpKind::Sum)),
+            ("8-bit floats", is_sparse && matches!(self.dtype, DataType::F8E4M3 | DataType::F8E5M2)),
+            ("--protocol or --channels", is_sparse && (self.protocol.is_some() || self.channels.is_some())),
+            ("--mode persistent", is_sparse && self.mode == Mode::Persistent),
+            ("--device or --mode with --expand", self.expand && !is_plain),
             ("--op", self.reduction.is_some() && !kind.reduces()),
             ("--uneven", self.uneven && !call.has_parts()),
             ("--out-of-place", self.out_of_place && call != Op::AllReduce),

@@ -18,6 +18,7 @@ pub enum Op {
     Scatter,
     Barrier,
     SendRecv,
+    SparseAllReduce,
 }
 
 impl Op {
@@ -33,6 +34,7 @@ impl Op {
             Self::Scatter => CallKind::Scatter,
             Self::Barrier => CallKind::Barrier,
             Self::SendRecv => CallKind::Send,
+            Self::SparseAllReduce => CallKind::SparseAllReduce,
         }
     }
 
@@ -45,7 +47,7 @@ impl Op {
     pub fn bus_factor(self, ranks: usize) -> f64 {
         let others = (ranks - 1) as f64 / ranks as f64;
         match self {
-            Self::AllReduce => 2.0 * others,
+            Self::AllReduce | Self::SparseAllReduce => 2.0 * others,
             _ if self.has_parts() => others,
             _ => 1.0,
         }
@@ -119,6 +121,8 @@ impl Shape {
         let own_start = || self.parts[..self.rank].iter().sum();
         match self.op {
             Op::Reduce | Op::Gather if self.rank != root => Vec::new(),
+            // Its blocks say what that is.
+            Op::SparseAllReduce => Vec::new(),
             Op::AllReduce | Op::Reduce | Op::Barrier => whole(None, 0),
             Op::Broadcast => whole(Some(root), 0),
             Op::SendRecv => whole(Some(self.previous_rank()), 0),

@@ -149,11 +149,11 @@ fn rounding_error(dtype: DataType, magnitude: f64) -> f64 {
     magnitude.max(2f64.powi(smallest_normal_exponent)) * 2f64.powi(-digits)
 }
 
-fn write_integer(value: u64, element: &mut [u8]) {
+pub fn write_integer(value: u64, element: &mut [u8]) {
     element.copy_from_slice(&value.to_le_bytes()[..element.len()]);
 }
 
-fn write_float(dtype: DataType, value: f64, element: &mut [u8]) {
+pub fn write_float(dtype: DataType, value: f64, element: &mut [u8]) {
     let bits = match dtype {
         DataType::F8E4M3 => F8E4M3::from_f64(value).to_bits().into(),
         DataType::F8E5M2 => F8E5M2::from_f64(value).to_bits().into(),

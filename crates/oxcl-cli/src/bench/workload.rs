@@ -4,10 +4,11 @@
 
 use std::time::{Duration, Instant};
 
-use oxcl::{Call, Communicator, Group, Pending, Persistent, RawBuffer, ReduceOp, Result};
+use oxcl::{Call, CallKind, Communicator, Group, Pending, Persistent, RawBuffer, ReduceOp, Result};
 
 use super::buffer::{Buffer, Place};
 use super::shape::{Op, Shape};
+use super::sparse::Blocks;
 use super::{Args, Mode};
 
 /// One call at one size, with its buffers.
@@ -19,6 +20,8 @@ pub struct Workload<'a> {
     pub input: Buffer,
     /// `None` for a call that works in place.
     pub output: Option<Buffer>,
+    /// For a sparse call, where the input's blocks go.
+    pub blocks: Option<Blocks>,
 }
 
 impl<'a> Workload<'a> {
@@ -32,13 +35,34 @@ impl<'a> Workload<'a> {
         let shape = Shape::new(args.call, comm.rank(), comm.world_size(), count, args.uneven);
         let [input, output] = shape.lengths();
         let in_place = matches!(args.call, Op::AllReduce | Op::Broadcast | Op::Barrier) && !args.out_of_place;
-        let input = Buffer::new(place, args.dtype, input)?;
         let output = (!in_place).then(|| Buffer::new(place, args.dtype, output)).transpose()?;
-        Ok(Self { args, comm, place, shape, input, output })
+        let (blocks, input) = match args.call {
+            Op::SparseAllReduce => {
+                Blocks::new(args, comm.rank(), place, count).map(|(blocks, input)| (Some(blocks), input))?
+            }
+            _ => (None, Buffer::new(place, args.dtype, input)?),
+        };
+        Ok(Self { args, comm, place, shape, input, output, blocks })
+    }
+
+    /// Repeats `period` through the input, unless that holds blocks, which no call changes.
+    pub fn refill(&mut self, period: &[u8]) -> crate::Result {
+        if self.blocks.is_some() { Ok(()) } else { self.input.fill(period) }
+    }
+
+    /// The kind of call that is timed.
+    pub fn kind(&self) -> CallKind {
+        if self.args.expand { CallKind::AllReduce } else { self.shape.op.kind() }
     }
 
     /// Times `calls` calls, from a barrier until this rank has finished them. The root takes turns from `first_root`.
     pub fn time(&mut self, calls: usize, first_root: usize) -> crate::Result<Duration> {
+        if let (Some(blocks), Some(output)) = (&mut self.blocks, &mut self.output) {
+            self.comm.barrier()?;
+            let start = Instant::now();
+            (0..calls).try_for_each(|_| blocks.sum(self.args, self.comm, &mut self.input, output))?;
+            return Ok(start.elapsed());
+        }
         // SAFETY: every call below is waited for, after a failure too, before `self` is released.
         let (input, output) =
             unsafe { (self.input.lend(), self.output.as_mut().map(|output| output.lend())) };
@@ -136,6 +160,7 @@ impl Maker<'_> {
                 make!(Call::recv(output, shape.previous_rank(), 0))?;
                 make!(Call::send(input, shape.next_rank(), 0))
             }
+            (Op::SparseAllReduce, _) => unreachable!("its blocks make that call"),
             (Op::AllReduce, _) => make!(Call::all_reduce_into(input, output, op)),
             (Op::Reduce, _) => make!(Call::reduce_into(input, output, op, root)),
             (Op::AllGather, false) => make!(Call::all_gather(input, output)),

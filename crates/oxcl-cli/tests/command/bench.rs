@@ -53,6 +53,20 @@ fn every_call_passes_its_check_in_every_mode() {
 }
 
 #[test]
+fn a_sparse_call_passes_its_check_and_sends_less() {
+    let sent = |flags: &str| {
+        let rows = rows(&format!("sparse-all-reduce -n 4 --sizes 0,1,1001,4M {flags}"));
+        assert_eq!((&rows[3]["op"], &rows[3]["bytes"]), (&json!("sparse-all-reduce"), &json!(4 << 20)));
+        rows[3]["bytes_sent"].as_u64().unwrap()
+    };
+    let dense = sent("--density 0.01 --expand --algorithm two-shot");
+    assert_eq!(dense, 6 << 20);
+    assert!(sent("--density 0.01 --algorithm two-shot") <= dense / 20);
+    assert!(sent("--density 0 --mode async") < 1000);
+    assert!(sent("--density 1 --dtype bf16 --block-length 1000 --transport tcp") >= dense);
+}
+
+#[test]
 fn every_type_and_reduction_passes_its_check() {
     for dtype in oxcl::DataType::ALL {
         let bitwise = if dtype.is_float() { &[][..] } else { &["and", "or", "xor"] };
