@@ -19,7 +19,8 @@ pub enum Memory {
 
 /// A buffer given by its address: the one unsafe way in, for memory that Rust does not own.
 ///
-/// Two raw buffers of one call may overlap only in the way that NCCL calls "in place".
+/// Two raw buffers of one call may overlap only in the way that NCCL calls "in place". An uneven call touches
+/// nothing between its parts, so only they need be memory, and the other buffer may lie between them.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct RawBuffer {
     pub(crate) data: *mut u8,

@@ -133,6 +133,12 @@ impl<'a> Request<'a> {
         request.bytes = elements.saturating_mul(input.dtype.size());
         let bytes = [input.count, output.count].map(|count| count.saturating_mul(input.dtype.size()));
         request.extent = Extent { bytes, in_place: request.in_place(rank) };
+        if signature.uneven
+            && request.extent.check(&[input, output]).is_err()
+            && request.parts_are_apart(rank)
+        {
+            request.extent.in_place = Some(output.data.addr().wrapping_sub(input.data.addr()));
+        }
         request.extent.check(&[input, output])?;
         Ok(request)
     }
@@ -207,6 +213,27 @@ impl<'a> Request<'a> {
             layouts.map(|layout| layout.span(rank as u32).offset.wrapping_mul(self.input.dtype.size()));
         (self.spec.kind != CallKind::AllToAll || layouts[0] == layouts[1])
             .then_some(input.wrapping_sub(output))
+    }
+
+    /// Whether no part of an uneven call's input meets one of its output, save this rank's own in place.
+    fn parts_are_apart(&self, rank: usize) -> bool {
+        // The addresses have not been checked yet, so the sums must not overflow.
+        let size = self.input.dtype.size() as u128;
+        let [inputs, mut outputs] = [(self.input, 0), (self.output, 1)].map(|(buffer, side)| {
+            let bytes =
+                |offset, len| (buffer.data.addr() as u128 + offset as u128 * size, len as u128 * size);
+            let mut all: Vec<_> = match self.parts[side] {
+                Some(parts) => parts.0.iter().map(|span| bytes(span.offset, span.len)).zip(0..).collect(),
+                None => vec![(bytes(0, buffer.count), rank)],
+            };
+            all.retain(|((_, len), _)| *len > 0);
+            all
+        });
+        outputs.sort_unstable();
+        inputs.iter().all(|input @ &((start, len), owner)| {
+            let next = outputs.get(outputs.partition_point(|((at, len), _)| at + len <= start));
+            next.is_none_or(|output| output.0.0 >= start + len || output == input && owner == rank)
+        })
     }
 
     /// How the input and output are cut, for a schedule of `blocks` blocks.
