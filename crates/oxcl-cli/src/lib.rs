@@ -15,6 +15,8 @@ use std::io;
 
 use clap::Parser;
 
+pub use self::log::install as print_warnings;
+
 /// Collective communication between the processes of a job.
 #[derive(Parser)]
 #[command(name = "oxcl", bin_name = "oxcl", version)]

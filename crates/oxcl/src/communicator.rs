@@ -133,10 +133,15 @@ impl Communicator {
     /// It compares this rank's calls with other ranks', and waits up to a second for those that are behind.
     /// Dropping a communicator also leaves, but aborts unfinished calls and reports nothing.
     pub fn close(self) -> Result<()> {
-        self.dispatcher.check_usable()?;
-        self.dispatcher.drain(&Options::default())?;
+        self.drain()?;
         self.watchdog.compare_calls();
         self.dispatcher.check_usable()
+    }
+
+    /// Waits for every call that was started, and reports any failure. Another thread may abort meanwhile.
+    pub fn drain(&self) -> Result<()> {
+        self.dispatcher.check_usable()?;
+        self.dispatcher.drain(&Options::default())
     }
 
     /// The last collectives, then the last sends and receives: up to 512 of each, oldest first.
