@@ -1,0 +1,39 @@
+//! `oxcl._native`, the extension module under the Python package. It is internal, and only translates.
+//!
+//! The package finds where an array or tensor lies, and hands that over as a [`region`]. No thread of the
+//! engine ever needs the interpreter; [`gil`] says how.
+
+mod call;
+mod communicator;
+mod element;
+mod error;
+mod export;
+mod gil;
+mod handle;
+mod process;
+mod region;
+mod store;
+
+#[pyo3::pymodule(gil_used = true)]
+mod _native {
+    #[pymodule_export]
+    use crate::{
+        call::Options,
+        communicator::Communicator,
+        element::Element,
+        export::{buffer_address, describe_dlpack},
+        handle::{Finished, Handle},
+        process::{
+            clear_hints, clear_training, current_training, get_hint, main, set_field, set_hint, set_job,
+            set_step, unique_id,
+        },
+    };
+
+    #[pymodule_export]
+    const VERSION: &str = oxcl::VERSION;
+
+    #[pymodule_init]
+    fn init() {
+        oxcl_cli::print_warnings();
+    }
+}

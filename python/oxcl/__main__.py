@@ -1,0 +1,18 @@
+"""The `oxcl` command."""
+
+import signal
+import sys
+
+from . import _native
+
+
+def main() -> int:
+    # Python's handler only sets a flag, which the command would never look at.
+    if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+    # With -P, a folder named oxcl in the working directory is not taken for the package.
+    return _native.main([sys.executable, "-P", "-m", "oxcl"], ["oxcl", *sys.argv[1:]])
+
+
+if __name__ == "__main__":
+    sys.exit(main())

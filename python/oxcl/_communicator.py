@@ -1,0 +1,151 @@
+"""A rank's connection to the other ranks, for programs without PyTorch."""
+
+import contextlib
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple, Self
+
+from . import _exit, _native
+from ._arrays import Arrays
+from ._calls import Calls, Pending, StartedCalls
+from .errors import Error, InvalidArgumentError
+from .hints import Value, _text
+from .training import Training
+
+
+class CallRecord(NamedTuple):
+    """One call, as this rank made it. Times are those of `time.time`."""
+
+    seq: int
+    kind: str
+    description: str
+    enqueued: float
+    started: float
+    ended: float | None
+    training: Training
+
+
+def unique_id(*, loopback: bool = False) -> bytes:
+    """128 bytes by which ranks can meet. This process hosts the meeting, on `loopback` alone if asked."""
+    return _native.unique_id(loopback)
+
+
+class Communicator(Calls[int | None]):
+    """One rank's connection to the other ranks of a group.
+
+    All ranks make the same collectives in the same order. A call on host memory returns when it has finished,
+    and a collective on GPU memory when it is queued on its stream. Only `recv` returns something: the sender.
+
+    The ranks meet at `address` ("host:port", which rank 0 serves), by a `unique_id`, or through a `store`
+    with the methods of `torch.distributed.Store`. Whatever is not given comes from the launcher's variables;
+    with none set, this is the only rank.
+    """
+
+    def __init__(
+        self,
+        rank: int | None = None,
+        world_size: int | None = None,
+        *,
+        address: str | None = None,
+        unique_id: bytes | None = None,
+        store: Any = None,
+        loopback: bool = False,
+        timeout: float | None = None,
+        hints: Mapping[str, Value] | None = None,
+    ) -> None:
+        place = None if rank is None or world_size is None else (rank, world_size)
+        if (place is None and (rank, world_size) != (None, None)) or (place and min(place) < 0):
+            raise InvalidArgumentError(f"rank {rank} of {world_size}: give both, from 0 up, or neither")
+        if sum(way is not None for way in (address, unique_id, store)) > 1:
+            raise InvalidArgumentError("give only one of address, unique_id and store")
+        texts = {key: _text(value) for key, value in (hints or {}).items()}
+        texts |= {} if timeout is None else {"timeout": _text(timeout)}
+        self._adopt(
+            _native.Communicator(
+                place=place, address=address, unique_id=unique_id, store=store, loopback=loopback, hints=texts
+            )
+        )
+
+    def _adopt(self, core: _native.Communicator) -> Self:
+        self._core, self._start = core, StartedCalls(core)
+        _exit.communicators.add(core)
+        return self
+
+    def _child(self, core: _native.Communicator) -> "Communicator":
+        return Communicator.__new__(Communicator)._adopt(core)
+
+    def _make(self, arrays: Arrays, *call: Any) -> int | None:
+        if not arrays.on_device:
+            source = self._core.run(*call)
+            arrays.write_back()
+            return source
+        # The engine keeps a started call's arrays alive until the GPU is done with them.
+        pending = Pending(self._core.start(*call), arrays)
+        return pending.wait() if arrays.copies or call[0] in ("send", "recv") else None
+
+    def _follow(self, pending: Pending) -> int | None:
+        return pending.wait()
+
+    @property
+    def rank(self) -> int:
+        """This rank's number, from 0."""
+        return self._core.rank
+
+    @property
+    def world_size(self) -> int:
+        """How many ranks there are."""
+        return self._core.world_size
+
+    @property
+    def local_rank(self) -> int:
+        """The launcher's `LOCAL_RANK`, or else this process's place among the job's ranks on its host."""
+        return self._core.local_rank
+
+    @property
+    def start(self) -> Calls[Pending]:
+        """The same calls, which return at once: `comm.start.all_reduce(data).wait()`."""
+        return self._start
+
+    def split(self, color: int | None, key: int = 0) -> "Communicator | None":
+        """Divides the ranks by `color` into new communicators, each ordered by `key` and then by rank.
+
+        Every rank makes this call. One that gives no color joins none.
+        """
+        core = self._core.split(color, key)
+        return None if core is None else self._child(core)
+
+    def subgroup(self, ranks: Iterable[int]) -> "Communicator":
+        """A new communicator of the listed ranks, in that order. Only they make this call."""
+        return self._child(self._core.subgroup(list(ranks)))
+
+    def abort(self, reason: str = "the program asked for it") -> None:
+        """Fails the communicator, from any thread. Every call that waits raises, here and on the others."""
+        self._core.abort(reason)
+
+    def check(self) -> None:
+        """Raises the communicator's error, if it has failed. This does not wait for other ranks."""
+        self._core.check()
+
+    def close(self) -> None:
+        """Waits for every call that was started, leaves the group, and raises any failure."""
+        self._core.close()
+
+    def recent_calls(self) -> list[CallRecord]:
+        """The last collectives, then the last sends and receives: up to 512 of each, oldest first."""
+        return [CallRecord(*call[:6], Training(*call[6])) for call in self._core.recent_calls()]
+
+    def bytes_sent(self) -> int:
+        """The payload that this rank has sent through the `native` backend so far."""
+        return self._core.bytes_sent()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, _: object) -> None:
+        if kind is None:
+            return self.close()
+        self.abort(f"it raised {kind.__name__}")
+        with contextlib.suppress(Error):
+            self.close()
+
+    def __repr__(self) -> str:
+        return f"<oxcl.Communicator rank {self.rank} of {self.world_size}>"

@@ -1,0 +1,12 @@
+"""Our errors as PyTorch's."""
+
+from torch.distributed import DistBackendError
+
+
+class RefusedError(DistBackendError, ValueError):
+    """An argument was refused. No tensor has changed, and the group is usable."""
+
+
+def translate(error: Exception) -> DistBackendError:
+    """Raise this `from error`, which keeps the fields."""
+    return (RefusedError if isinstance(error, ValueError) else DistBackendError)(f"oxcl: {error}")
