@@ -117,6 +117,14 @@ class Communicator(Calls[int | None]):
         """A new communicator of the listed ranks, in that order. Only they make this call."""
         return self._child(self._core.subgroup(list(ranks)))
 
+    def shrink(self, ranks: Iterable[int] | None = None) -> "Communicator":
+        """A new communicator of the surviving ranks, in their old order. Every survivor makes this call.
+
+        It is refused unless they are a majority of the ranks not known to be dead. With `ranks`, those are
+        the members, and the caller must know that the others are not going on by themselves.
+        """
+        return self._child(self._core.shrink(None if ranks is None else list(ranks)))
+
     def abort(self, reason: str = "the program asked for it") -> None:
         """Fails the communicator, from any thread. Every call that waits raises, here and on the others."""
         self._core.abort(reason)

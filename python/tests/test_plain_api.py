@@ -193,6 +193,20 @@ def test_an_error_has_fields_and_survives_pickling(comm):
     assert error.call.startswith("all-reduce #0") and "5 x f64" in str(error)
 
 
+@plain_ranks(SIZE, killed=[1])
+def test_survivors_shrink_and_go_on(comm):
+    if comm.rank == 1:
+        os.kill(os.getpid(), signal.SIGKILL)
+    with pytest.raises(oxcl.FaultError) as caught:
+        comm.barrier()
+    assert (caught.value.cause, caught.value.ranks) == ("dead", [1])
+    survivors = comm.shrink()
+    survivors.all_gather(np.array([comm.rank]), members := np.zeros(2, int))
+    assert members.tolist() == [0, 2]
+    survivors.barrier()
+    return survivors, survivors.shrink([survivors.rank])
+
+
 def test_hints_and_ways_to_meet():
     handover = FORK.SimpleQueue()
 

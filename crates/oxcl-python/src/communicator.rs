@@ -199,6 +199,10 @@ impl Communicator {
         self.derive(py, move |comm| comm.subgroup(&ranks).map(Some))
     }
 
+    fn shrink(&self, py: Python<'_>, ranks: Option<Vec<usize>>) -> PyResult<Option<Self>> {
+        self.derive(py, |comm| ranks.map_or_else(|| comm.shrink(), |ranks| comm.shrink_to(&ranks)).map(Some))
+    }
+
     fn abort(&self, reason: &str) {
         let open = lock(&self.open).clone();
         open.into_iter().for_each(|comm| comm.abort(reason));

@@ -21,24 +21,21 @@ def all_reduce(
     if op == "avg" and not (tensor.is_floating_point() or tensor.is_complex()):
         raise RefusedError(f"oxcl: a sparse tensor of {tensor.dtype} cannot be averaged")
     indexed, row = tensor.shape[: tensor.sparse_dim()], tensor.shape[tensor.sparse_dim() :]
-    # Rows are merged on the host, so that is where a GPU's go.
-    own = tensor.detach().cpu()
-    strides = torch.tensor(
-        [math.prod(indexed[axis + 1 :]) for axis in range(len(indexed))], dtype=torch.int64, device="cpu"
-    )
-    places = (own._indices() * strides[:, None]).sum(0)
+    own, steps = tensor.detach(), [math.prod(indexed[axis + 1 :]) for axis in range(len(indexed))]
+    strides, lengths = torch.tensor([steps, indexed], dtype=torch.int64, device=own.device)[:, :, None]
+    places = (own._indices() * strides).sum(0)
     find = Tensors(None).region
     handle = core.start_sparse(find(own._values(), False), find(places, False), math.prod(row), None, options)
 
     def finish() -> None:
         places = torch.empty(handle.row_count(), dtype=torch.int64, device="cpu")
-        values = torch.empty((len(places), *row), dtype=tensor.dtype, device="cpu")
+        values = torch.empty((len(places), *row), dtype=tensor.dtype, device=tensor.device)
         handle.copy_rows(find(places, True), find(values, True))
         if len(places) and places[-1] >= math.prod(indexed):
             raise RefusedError(f"oxcl: another rank's sparse tensor is larger than {tuple(tensor.shape)}")
         if op == "avg":
             values /= core.world_size
-        indices = places // strides[:, None] % torch.tensor(indexed, dtype=torch.int64, device="cpu")[:, None]
+        indices = places.to(tensor.device) // strides % lengths
         total = torch.sparse_coo_tensor(
             indices, values, tensor.shape, device=tensor.device, is_coalesced=True, check_invariants=False
         )

@@ -1,0 +1,55 @@
+"""Times `dist.all_reduce` of float32 on oxcl and on Gloo in one run, and fails if a target is missed.
+
+usage: torchrun --nproc-per-node 2 --master-addr 127.0.0.1 python/benchmarks/all_reduce.py
+"""
+
+import statistics
+import sys
+import time
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+SIZES = [8 << (3 * step) for step in range(9)]  # 8 B to 128 MiB
+LEAST_MEAN_SPEEDUP = 10
+MOST_SMALL_CALL_US = 15
+
+
+def median_us(group: Any, size: int) -> float:
+    """The median of single calls, each after a barrier and on fresh data, on the slowest rank."""
+    rank, ranks = dist.get_rank(), dist.get_world_size()
+    tensor, times = torch.empty(size // 4), []
+    repeats = 300 if size <= 1 << 20 else 30 if size <= 16 << 20 else 9
+    for _ in range(2 + repeats):
+        tensor.fill_(rank + 1)
+        dist.barrier(group)
+        start = time.perf_counter()
+        dist.all_reduce(tensor, group=group)
+        times.append(time.perf_counter() - start)
+    if not (tensor == ranks * (ranks + 1) // 2).all():
+        sys.exit(f"{group.name()} gave a wrong sum of {size} bytes")
+    dist.all_reduce(slowest := torch.tensor(statistics.median(times[2:])), dist.ReduceOp.MAX)
+    return float(slowest) * 1e6
+
+
+def main() -> int:
+    dist.init_process_group("oxcl")
+    groups = dist.group.WORLD, dist.new_group(backend="gloo")
+    rows = [(size, median_us(groups[0], size), median_us(groups[1], size)) for size in SIZES]
+    speedups = [gloo / ours for _, ours, gloo in rows]
+    mean, small = statistics.geometric_mean(speedups), rows[0][1]
+    if dist.get_rank() == 0:
+        print(f"{'bytes':>10} {'oxcl us':>10} {'Gloo us':>10} {'speed-up':>9}")
+        for (size, ours, gloo), speedup in zip(rows, speedups, strict=True):
+            print(f"{size:>10} {ours:>10.1f} {gloo:>10.1f} {speedup:>9.1f}")
+        print(
+            f"geometric mean {mean:.1f}x (target {LEAST_MEAN_SPEEDUP}x), least {min(speedups):.1f}x (target 1x)"
+        )
+        print(f"small call {small:.1f} us (target {MOST_SMALL_CALL_US} us)")
+    dist.destroy_process_group()
+    return int(mean < LEAST_MEAN_SPEEDUP or min(speedups) <= 1 or small > MOST_SMALL_CALL_US)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
