@@ -21,6 +21,25 @@ type Half = ring::Half<AtomicU64, 256>;
 
 const BUFFERS_AT: usize = size_of::<[Half; 2]>().next_multiple_of(4096);
 
+/// Starts to fetch a cache line, to read it or to own it.
+#[inline(always)]
+fn prefetch<const TO_WRITE: bool>(line: &[AtomicU64; 8]) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch changes no memory and cannot fault. Processors that lack one treat it as a no-op.
+    unsafe {
+        match TO_WRITE {
+            true => {
+                std::arch::asm!("prefetchw [{}]", in(reg) line, options(nostack, readonly, preserves_flags))
+            }
+            false => {
+                std::arch::asm!("prefetcht0 [{}]", in(reg) line, options(nostack, readonly, preserves_flags))
+            }
+        }
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    let _ = line;
+}
+
 /// The memory of one link.
 #[derive(Debug)]
 pub(crate) struct Region {
@@ -106,6 +125,8 @@ impl Link for ShmLink {
             return self.nothing(false);
         }
         self.waits_for_room = None;
+        // In an exchange, the peer's message then travels at the same time as ours.
+        prefetch::<false>(self.side.next_to_read(peer));
         if inline {
             self.side.send_inline(own, header, payload);
         } else if len <= self.region.buffer_bytes {
@@ -140,6 +161,8 @@ impl Link for ShmLink {
         if let Some(message) = self.head.take() {
             let (own, peer) = self.region.halves();
             self.side.release(own, peer, message);
+            // The peer is not polling this line yet, so our next send finds it in our cache.
+            prefetch::<true>(self.side.next_to_write(own));
         }
     }
 

@@ -157,6 +157,16 @@ impl Side {
     }
 
     #[inline]
+    pub fn next_to_write<'a, W: Word, const N: usize>(&self, own: &'a Half<W, N>) -> &'a [W; 8] {
+        own.line(self.written)
+    }
+
+    #[inline]
+    pub fn next_to_read<'a, W: Word, const N: usize>(&self, peer: &'a Half<W, N>) -> &'a [W; 8] {
+        peer.line(self.read)
+    }
+
+    #[inline]
     fn acknowledge(&mut self, position: u32) {
         let unread = |end: u32, from: u32| self.written.wrapping_sub(end) < self.written.wrapping_sub(from);
         // An old or impossible position changes nothing.
