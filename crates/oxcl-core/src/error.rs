@@ -14,7 +14,7 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 /// Why something failed.
 ///
 /// Only [`Error::Fault`] ends a communicator. After the others, no buffer has changed.
-#[derive(Debug, Clone, thiserror::Error)]
+#[derive(Clone, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
     /// An argument was refused.
@@ -66,6 +66,13 @@ pub enum Error {
     /// A call failed between ranks. The communicator fails every later call with the same cause.
     #[error("{0}")]
     Fault(Arc<Fault>),
+}
+
+/// The message itself, since this is what `unwrap` and a `main` that returns an error print.
+impl fmt::Debug for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
 }
 
 impl Error {

@@ -3,6 +3,7 @@
 //! This crate is internal to oxcl and may change in any release. Use the `oxcl` crate.
 
 mod call;
+mod copy;
 mod dtype;
 mod error;
 pub mod fork;
@@ -13,6 +14,7 @@ pub mod settings;
 mod threads;
 
 pub use call::{Algorithm, Backend, CallKind, MAX_CHANNELS, MAX_RANKS, Protocol, Signature, Transport, mix};
+pub use copy::copy_bytes;
 pub use dtype::{DataType, Element};
 pub use error::{Cause, Error, Fault, Ranks, Result, Side};
 pub use float8::{F8E4M3, F8E5M2};

@@ -19,7 +19,9 @@ pub const LOW_LATENCY_PAYLOAD: usize = 2048;
 
 type Half = ring::Half<AtomicU64, 256>;
 
-const BUFFERS_AT: usize = size_of::<[Half; 2]>().next_multiple_of(4096);
+/// Half a page in, because callers' buffers mostly start near a page's start, and loads wait for stores that have
+/// the same offset in another page.
+const BUFFERS_AT: usize = size_of::<[Half; 2]>().next_multiple_of(4096) + 2048;
 
 /// Starts to fetch a cache line, to read it or to own it.
 #[inline(always)]
@@ -133,7 +135,7 @@ impl Link for ShmLink {
             self.side.send_buffer(own, header, len, |index| {
                 // SAFETY: the ring gives only indices below `BUFFERS`, `len` fits a buffer, and this side owns
                 // the buffer until it is published. `payload` is private memory, so they do not overlap.
-                unsafe { payload.as_ptr().copy_to_nonoverlapping(self.region.buffer(index), len) }
+                unsafe { oxcl_core::copy_bytes(payload.as_ptr(), self.region.buffer(index), len) }
             });
         } else {
             return Err(Error::invalid(format!("a message of {len} bytes does not fit the link")).into());
