@@ -7,6 +7,8 @@ mod device;
 mod failure;
 mod general;
 mod network;
+#[cfg(test)]
+mod page;
 pub mod parse;
 
 use std::collections::BTreeMap;

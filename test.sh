@@ -1,0 +1,17 @@
+#!/usr/bin/env bash
+# Runs every test that this machine can. It needs Rust, Python 3.11 or later, and a C and C++ compiler.
+# The peers that the tests compare with (PyTorch, Open MPI, MPICH) are installed from PyPI under target/.
+set -euo pipefail
+cd "$(dirname "$0")"
+
+# shellcheck source=.ci/venv
+source .ci/venv
+python3 -c 'from bench.peers import PEERS; [peer.install() for peer in PEERS]'
+
+cargo test --workspace --locked
+gpu/check.sh --emulate
+
+rm -rf target/wheels
+maturin build --locked --strip --out target/wheels
+pip install --quiet --force-reinstall --no-deps target/wheels/*.whl
+pytest
