@@ -3,6 +3,7 @@
 mod asynchronous;
 mod collectives;
 mod numbers;
+mod open_mpi;
 mod refusals;
 #[path = "../sparse/mod.rs"]
 mod sparse;
@@ -40,6 +41,7 @@ fn main() {
     asynchronous::register(&mut suite);
     collectives::register(&mut suite);
     numbers::register(&mut suite);
+    open_mpi::register(&mut suite);
     refusals::register(&mut suite);
     sparse::register(&mut suite);
     subgroups::register(&mut suite);
