@@ -6,7 +6,7 @@ import sys
 from itertools import product
 from pathlib import Path
 
-from bench import hosts, memory, speed, startup
+from bench import hosts, memory, model, sparse, speed, startup
 from bench.peers import PEERS
 from bench.programs import BenchError, Job, build_oxcl
 
@@ -59,6 +59,20 @@ def parser() -> argparse.ArgumentParser:
     working.add_argument("-n", "--ranks", type=positive, default=8)
     working.add_argument("--sizes", type=sizes, default="1M,1G")
 
+    blocks = commands.add_parser("sparse", help="time the sparse all-reduce against expanding its blocks")
+    blocks.add_argument("-n", "--ranks", type=positive, default=4)
+    blocks.add_argument("--sizes", type=sizes, default="64M")
+    blocks.add_argument("--block-length", type=positive, default=128)
+    blocks.add_argument("--density", type=float, action="append", help="default: nine, from 0.001 to 1")
+    blocks.add_argument("--rounds", type=positive, default=3, help="runs behind each median (default: 3)")
+
+    cost = commands.add_parser("model", help="compare the cost model with measured runs")
+    cost.add_argument("--op", choices=model.OPS, action="append", help="default: all")
+    cost.add_argument("-n", "--ranks", type=positive, action="append", help="default: 2, 4 and 8")
+    cost.add_argument("--transport", choices=["shm", "tcp"], action="append", help="default: both")
+    cost.add_argument("--sizes", type=sizes, default="64,16K,256K,4M")
+    cost.add_argument("--rounds", type=positive, default=3, help="runs behind each median (default: 3)")
+
     links = commands.add_parser("hosts", help="time all-reduce between namespaces on 1 Gbit/s links")
     links.add_argument("--layout", type=layout, action="append", help="default: 2x1, 4x1 and 2x4")
     links.add_argument("--sizes", type=sizes, default="64M")
@@ -72,9 +86,9 @@ def parser() -> argparse.ArgumentParser:
 
     commands.add_parser("install", help="install Open MPI and MPICH, which some tests use too")
 
-    for command in (mpi, working, start):
+    for command in (mpi, working, start, blocks):
         command.add_argument("--transport", choices=["shm", "tcp"], default="shm")
-    for command in (mpi, working, links, start):
+    for command in (mpi, working, links, start, blocks, cost):
         command.add_argument("--oxcl", type=Path, help="an oxcl binary (default: build a release one)")
     return root
 
@@ -88,6 +102,16 @@ def main() -> int:
                 peer.install()
             return 0
         oxcl = args.oxcl or build_oxcl()
+        if args.command == "sparse":
+            job = Job("sparse-all-reduce", args.ranks, args.transport)
+            densities = args.density or sparse.DENSITIES
+            for size in args.sizes:
+                print(sparse.compare(oxcl, job, size, args.block_length, densities, args.rounds), end="\n\n")
+            return 0
+        if args.command == "model":
+            axes = (args.op or model.OPS, args.ranks or [2, 4, 8], args.transport or ["shm", "tcp"])
+            print(model.compare(oxcl, [Job(*each) for each in product(*axes)], args.sizes, args.rounds))
+            return 0
         if args.command == "memory":
             print(memory.measure(oxcl, args.ranks, args.transport, args.sizes))
             return 0
