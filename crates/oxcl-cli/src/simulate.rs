@@ -46,9 +46,9 @@ pub struct Args {
     /// What carries data inside a host: shm or tcp
     #[arg(long, default_value = "shm")]
     transport: Transport,
-    /// Assume that ranks share cores, or a GPU
-    #[arg(long)]
-    crowded: bool,
+    /// Assume that N ranks share each core, or GPU [default N: 2]
+    #[arg(long, value_name = "N", require_equals = true, value_parser = count_up_to::<MOST_RANKS>)]
+    crowded: Option<Option<usize>>,
 }
 
 fn collective(text: &str) -> Result<CallKind, String> {
@@ -74,7 +74,7 @@ impl Args {
         let fabric = Fabric {
             device: self.device == Device::Cuda,
             shared_memory: self.transport == Transport::Shm,
-            crowded: self.crowded,
+            crowding: self.crowded.map_or(1, |sharing| sharing.unwrap_or(2) as u32),
         };
         let mut predictions = oxcl_schedule::simulate(kind, bytes, dtype, &topology, fabric);
         predictions.sort_by(|a, b| a.time_us.total_cmp(&b.time_us));

@@ -105,7 +105,8 @@ impl Planner {
             let fabric = Fabric {
                 device: call.device,
                 shared_memory: self.context.peers.uses_shared_memory(),
-                crowded,
+                // How many share a core scales all algorithms much alike, so it need not be known.
+                crowding: if crowded { 2 } else { 1 },
             };
             let bytes = 1 << size_class(request.bytes).min(usize::BITS - 2);
             let need_order = order_matters && !self.any_order;

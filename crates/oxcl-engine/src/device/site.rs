@@ -41,7 +41,7 @@ impl Gathering {
     pub fn share<const N: usize>(&mut self, own: [u8; N]) -> Result<Vec<[u8; N]>, Cause> {
         let (topology, kind) = (&self.twin.topology, CallKind::AllGather);
         let mut all = vec![[0; N]; topology.ranks()];
-        let fabric = Fabric { device: false, shared_memory: false, crowded: false };
+        let fabric = Fabric { device: false, shared_memory: false, crowding: 1 };
         let algorithm =
             oxcl_schedule::choose(kind, false, N * all.len(), DataType::U8, false, topology, fabric);
         let pattern = Pattern { kind, algorithm, root: 0, pairwise: false };

@@ -5,7 +5,7 @@
 use oxcl_core::{Algorithm, CallKind, DataType};
 
 use super::Fabric;
-use super::prices::{self, Flow};
+use super::prices::{self, Flow, Load};
 use crate::Topology;
 use crate::algorithms::{depth, halving_peers, pat_stride};
 
@@ -106,25 +106,31 @@ impl<'a> Formulas<'a> {
         }
     }
 
-    fn round(&self, near: Flow, far: Flow) -> f64 {
-        prices::round(self.fabric, near, far)
+    /// `busy` is how many ranks' worth of `near` the fullest host carries.
+    fn round(&self, near: Flow, busy: f64, far: Flow) -> f64 {
+        prices::round(self.fabric, self.most, Load { near, all_near: near.times(busy), far })
     }
 
-    fn inside(&self, flow: Flow) -> f64 {
-        self.round(flow, Flow::NONE)
+    fn inside(&self, flow: Flow, busy: f64) -> f64 {
+        self.round(flow, busy, Flow::NONE)
     }
 
     fn between(&self, flow: Flow) -> f64 {
-        self.round(Flow::NONE, flow)
+        self.round(Flow::NONE, 0.0, flow)
+    }
+
+    /// The ranks of the busiest host that take part of an exchange. A broadcast's root has it all already.
+    fn takers(&self) -> f64 {
+        if self.kind == CallKind::Broadcast && self.hosts == 1.0 { self.most - 1.0 } else { self.most }
     }
 
     fn mesh(&self, bytes: f64) -> f64 {
         let far = Flow { messages: self.ranks - self.fewest, bytes: self.cut * bytes };
-        self.round(Flow::of(self.most - 1.0, bytes), far)
+        self.round(Flow::of(self.most - 1.0, bytes), self.takers(), far)
     }
 
     fn star(&self, bytes: f64) -> f64 {
-        self.round(Flow::of(self.at_root - 1.0, bytes), Flow::of(self.ranks - self.at_root, bytes))
+        self.round(Flow::of(self.at_root - 1.0, bytes), 1.0, Flow::of(self.ranks - self.at_root, bytes))
     }
 
     /// A round in which every rank sends `messages` to the rank `hop` further round the circle.
@@ -133,7 +139,7 @@ impl<'a> Formulas<'a> {
         let leaving = hop.min(self.most).min(self.ranks - self.most).min(self.ranks - hop);
         let far =
             if self.hosts > 1.0 { Flow { messages, bytes: leaving * messages * bytes } } else { Flow::NONE };
-        self.round(near, far)
+        self.round(near, if self.hosts > 1.0 { self.most - hop } else { self.most }, far)
     }
 
     fn ring(&self, width: f64) -> f64 {
@@ -143,11 +149,12 @@ impl<'a> Formulas<'a> {
     fn chain(&self, width: f64) -> f64 {
         let crossings = if self.hosts == 1.0 || self.at_root == 1.0 { self.hosts - 1.0 } else { self.hosts };
         let (raw, wide) = (Flow::of(1.0, self.whole), Flow::of(1.0, self.whole * width));
-        let all_wide = crossings * self.between(wide) + (self.ranks - 1.0 - crossings) * self.inside(wide);
+        let all_wide =
+            crossings * self.between(wide) + (self.ranks - 1.0 - crossings) * self.inside(wide, 1.0);
         // The first hop carries an input.
         let hosts = self.topology.hosts();
         let first_stays = hosts.len() == 1 || hosts[0].len() > 2 || hosts[0].len() == 1 && hosts[1].len() > 1;
-        let first = |flow| if first_stays { self.inside(flow) } else { self.between(flow) };
+        let first = |flow| if first_stays { self.inside(flow, 1.0) } else { self.between(flow) };
         all_wide - first(wide) + first(raw)
     }
 
@@ -162,41 +169,55 @@ impl<'a> Formulas<'a> {
     }
 
     /// The rounds of merges inside hosts and then between them. `flow` takes whether the groups are of
-    /// hosts, their size, and how much wider than an input the values are.
-    fn merges(&self, width: f64, flow: impl Fn(bool, f64, f64) -> Flow) -> f64 {
+    /// hosts, their size, and how much wider than an input the values are. `busy` takes the size too.
+    fn merges(&self, width: f64, busy: impl Fn(f64) -> f64, flow: impl Fn(bool, f64, f64) -> Flow) -> f64 {
         let width = |first: bool| if first { 1.0 } else { width };
-        let inside =
-            powers_below(self.most).map(|group| self.inside(flow(false, group, width(group == 1.0))));
+        let inside = powers_below(self.most)
+            .map(|group| self.inside(flow(false, group, width(group == 1.0)), busy(group)));
         let between = powers_below(self.hosts)
             .map(|group| self.between(flow(true, group, width(group == 1.0 && self.most == 1.0))));
         inside.chain(between).sum()
     }
 
+    /// How many groups of `group` ranks on the fullest host merge into another.
+    fn pairs(&self, group: f64) -> f64 {
+        ((self.most - group) / (2.0 * group)).ceil()
+    }
+
     fn tree(&self, width: f64) -> f64 {
-        self.merges(width, |_, _, width| Flow::of(1.0, self.whole * width))
+        self.merges(width, |group| self.pairs(group), |_, _, width| Flow::of(1.0, self.whole * width))
     }
 
     fn tree_gather(&self) -> f64 {
-        self.merges(1.0, |hosts, group, _| {
-            let (count, each) = if hosts { (self.hosts, self.most) } else { (self.most, 1.0) };
-            Flow::of(group.min(count - group) * each, self.block)
-        })
+        self.merges(
+            1.0,
+            |group| self.pairs(group),
+            |hosts, group, _| {
+                let (count, each) = if hosts { (self.hosts, self.most) } else { (self.most, 1.0) };
+                Flow::of(group.min(count - group) * each, self.block)
+            },
+        )
     }
 
     fn halving(&self, width: f64) -> f64 {
-        self.merges(width, |hosts, group, width| {
-            let count = if hosts { self.hosts } else { self.most };
-            let each = if hosts { self.most } else { self.ranks / self.most };
-            let blocks = (each * halving_share(count as usize, group as usize)).min(self.ranks - 1.0);
-            let sharing = if hosts { self.fewest } else { 1.0 };
-            Flow { messages: blocks / sharing, bytes: blocks * self.block * width }
-        })
+        self.merges(
+            width,
+            |_| self.most,
+            |hosts, group, width| {
+                let count = if hosts { self.hosts } else { self.most };
+                let each = if hosts { self.most } else { self.ranks / self.most };
+                let blocks = (each * halving_share(count as usize, group as usize)).min(self.ranks - 1.0);
+                let sharing = if hosts { self.fewest } else { 1.0 };
+                Flow { messages: blocks / sharing, bytes: blocks * self.block * width }
+            },
+        )
     }
 
     fn two_level(&self, width: f64) -> f64 {
         let mut time = 0.0;
         if self.most > 1.0 {
-            time += self.inside(Flow::of(self.ranks - (self.ranks / self.most).floor(), self.block));
+            time += self
+                .inside(Flow::of(self.ranks - (self.ranks / self.most).floor(), self.block), self.takers());
         }
         if self.hosts > 1.0 {
             let messages = ((self.ranks / self.fewest).ceil() - 1.0).max(self.hosts - 1.0);
@@ -214,7 +235,7 @@ impl<'a> Formulas<'a> {
                 .between(Flow { messages: carried - 1.0, bytes: (self.ranks - self.at_root) * self.block });
         }
         if self.at_root > 1.0 {
-            time += self.inside(Flow::of(self.ranks - carried, self.block));
+            time += self.inside(Flow::of(self.ranks - carried, self.block), 1.0);
         }
         time
     }

@@ -1,6 +1,6 @@
 //! The cost model, and the choice of an algorithm by it.
 //!
-//! A call takes the sum of its rounds, and a round takes as long as its busiest rank or host. `formulas`
+//! A call takes the sum of its rounds, and a round takes as long as its busiest rank or host, or the cores that its ranks share. `formulas`
 //! describes each algorithm's rounds in closed form, `simulate` reads them off real schedules, and `prices`
 //! turns either into time.
 
@@ -21,8 +21,8 @@ pub struct Fabric {
     pub device: bool,
     /// Whether ranks on one host share memory. If not, they use TCP.
     pub shared_memory: bool,
-    /// Whether there are more ranks than cores, or processes share a GPU: each round costs a context switch.
-    pub crowded: bool,
+    /// How many ranks share each core, or processes each GPU. Above 1, each round costs context switches.
+    pub crowding: u32,
 }
 
 /// Between algorithms of equal cost, the earlier is chosen.

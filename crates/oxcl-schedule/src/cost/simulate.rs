@@ -3,7 +3,7 @@
 use oxcl_core::{Algorithm, CallKind, DataType};
 
 use super::Fabric;
-use super::prices::{self, Flow};
+use super::prices::{self, Flow, Load};
 use crate::{Form, Layout, Pattern, Round, Source, Topology, build, keeps_order, supports};
 
 /// Up to this many ranks, every rank's schedule is read.
@@ -84,39 +84,46 @@ struct Call<'a> {
 impl Call<'_> {
     fn predict(&self) -> Option<Prediction> {
         // For each round, the busiest traffic inside a host and between hosts.
-        let mut busiest: Vec<(Flow, Flow)> = Vec::new();
+        let mut busiest: Vec<Load> = Vec::new();
+        let most = self.topology.most_on_a_host() as f64;
         let (mut peers, mut bytes_sent, mut bytes_leaving_host) = (0, 0f64, 0f64);
         let (mut send_time, mut sends) = (0.0, 0.0);
         for host in sample(self.topology) {
-            let mut crossing: Vec<[f64; 2]> = Vec::new();
+            // For each round, this host's bytes to and from other hosts, and what is sent inside it.
+            let mut totals: Vec<([f64; 2], Flow)> = Vec::new();
             for (rank, weight) in host {
                 let schedule = build(self.pattern, self.topology, rank as usize)?;
                 busiest.resize(schedule.rounds.len(), Default::default());
-                crossing.resize(schedule.rounds.len(), Default::default());
+                totals.resize(schedule.rounds.len(), Default::default());
                 let (layout, mut met, mut sent) =
                     (self.layout(schedule.blocks), vec![false; self.topology.ranks()], 0.0);
-                for ((round, busiest), crossing) in
-                    schedule.rounds.iter().zip(&mut busiest).zip(&mut crossing)
+                for ((round, busiest), (crossing, inside)) in
+                    schedule.rounds.iter().zip(&mut busiest).zip(&mut totals)
                 {
                     let Traffic { near, far } = self.traffic(rank, round, layout, &mut met);
                     *crossing = [0, 1].map(|way| crossing[way] + far[way].bytes * weight);
                     let host_wide = Flow { bytes: crossing[0].max(crossing[1]), ..far[0].max(far[1]) };
-                    *busiest = (busiest.0.max(near[0]).max(near[1]), busiest.1.max(host_wide));
+                    inside.messages += near[0].messages * weight;
+                    inside.bytes += near[0].bytes * weight;
+                    busiest.near = busiest.near.max(near[0]).max(near[1]);
+                    (busiest.all_near, busiest.far) =
+                        (busiest.all_near.max(*inside), busiest.far.max(host_wide));
                     sent += near[0].bytes + far[0].bytes;
                     if !round.sends.is_empty() {
-                        send_time += weight * prices::round(self.fabric, near[0], far[0]);
+                        let load = Load { near: near[0], all_near: near[0], far: far[0] };
+                        send_time += weight * prices::round(self.fabric, most, load);
                         sends += weight;
                     }
                 }
                 peers = peers.max(met.iter().filter(|&&met| met).count());
                 bytes_sent = bytes_sent.max(sent);
             }
-            bytes_leaving_host = bytes_leaving_host.max(crossing.iter().map(|bytes| bytes[0]).sum());
+            bytes_leaving_host = bytes_leaving_host.max(totals.iter().map(|(crossing, _)| crossing[0]).sum());
         }
         // Along a chain, most rounds involve none of the sampled ranks. Those cost what the average send does.
-        let time = |&round: &(Flow, Flow)| match round {
-            (Flow::NONE, Flow::NONE) if sends > 0.0 => send_time / sends,
-            (near, far) => prices::round(self.fabric, near, far),
+        let time = |&load: &Load| match load == Load::default() && sends > 0.0 {
+            true => send_time / sends,
+            false => prices::round(self.fabric, most, load),
         };
         Some(Prediction {
             algorithm: self.pattern.algorithm,

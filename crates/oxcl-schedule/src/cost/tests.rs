@@ -4,12 +4,13 @@ use oxcl_core::DataType::{BF16, F32};
 
 use super::*;
 
-const SHM: Fabric = Fabric { device: false, shared_memory: true, crowded: false };
+const SHM: Fabric = Fabric { device: false, shared_memory: true, crowding: 1 };
 const TCP: Fabric = Fabric { shared_memory: false, ..SHM };
-const CROWDED: Fabric = Fabric { crowded: true, ..SHM };
+const CROWDED: Fabric = Fabric { crowding: 2, ..SHM };
 const GPU: Fabric = Fabric { device: true, ..SHM };
-const SHARED_GPU: Fabric = Fabric { crowded: true, ..GPU };
-const FABRICS: [Fabric; 5] = [SHM, TCP, CROWDED, GPU, SHARED_GPU];
+const SHARED_GPU: Fabric = Fabric { crowding: 2, ..GPU };
+const CROWDED_TCP: Fabric = Fabric { crowding: 2, ..TCP };
+const FABRICS: [Fabric; 6] = [SHM, TCP, CROWDED, CROWDED_TCP, GPU, SHARED_GPU];
 const KINDS: [CallKind; 9] =
     [AllReduce, Barrier, Reduce, Broadcast, AllGather, ReduceScatter, AllToAll, Gather, Scatter];
 const MIB: usize = 1 << 20;
@@ -98,6 +99,8 @@ fn the_usual_cases_get_the_usual_algorithms() {
         |kind, bytes, sizes: &[usize], fabric| choose(kind, false, bytes, F32, true, &hosts(sizes), fabric);
     assert_eq!(pick(AllReduce, 8, &[8], SHM), OneShot);
     assert_eq!(pick(AllReduce, 64 * MIB, &[8], SHM), TwoShot);
+    assert_eq!(pick(AllReduce, 8, &[8], CROWDED), OneShot);
+    assert_eq!(pick(AllReduce, 8, &[8], CROWDED_TCP), Tree);
     assert_eq!(pick(AllReduce, 64 * MIB, &[4, 4], SHM), TwoLevel);
     for kind in [AllReduce, Barrier, Broadcast, Reduce] {
         for fabric in [SHM, TCP, CROWDED] {
