@@ -97,6 +97,23 @@ fn sends_follow_their_stream(comm: &Communicator) {
     }
 }
 
+/// The root's process has ended by the time that the other rank reads its device memory.
+fn memory_outlives_its_owner(_: &str) {
+    let comm = Communicator::from_env().unwrap();
+    let values = vec![comm.rank() as u32 + 7; 1 << 20];
+    let mut data = DeviceBuffer::from_slice(&Stream::for_rank(&comm).unwrap(), &values).unwrap();
+    let mut root = [std::process::id()];
+    comm.broadcast(&mut root, 1).unwrap();
+    comm.all_reduce(&mut DeviceBuffer::<u8>::zeroed(&data.stream(), 1).unwrap(), ReduceOp::Sum).unwrap();
+    // The test reaps the root as soon as it ends.
+    while comm.rank() == 0 && std::fs::exists(format!("/proc/{}", root[0])).unwrap() {
+        std::thread::sleep(Duration::from_millis(10));
+    }
+    comm.broadcast(&mut data, 1).unwrap();
+    assert!(data.to_vec().unwrap().iter().all(|&value| value == 8));
+    comm.close().unwrap();
+}
+
 /// Two ranks as threads, so that both are in the one context, whose own memory is taken by then.
 fn working_memory(_: &str) {
     let (device, step) = (Device::open(0).unwrap(), Barrier::new(2));
@@ -165,6 +182,8 @@ pub fn register(suite: &mut Suite) {
         add(suite, name, has_gpu, move || drop(native(name, 2).run()));
     }
     add(suite, format!("{}::nccl", pairs[0].0), crate::has_nccl, move || drop(nccl(pairs[0].0, 2).run()));
+    suite.scenario("owner leaves", memory_outlives_its_owner);
+    add(suite, "memory_outlives_its_owner", has_gpu, || drop(native("owner leaves", 2).run()));
     suite.scenario("past four gibibytes", past_four_gibibytes);
     add(suite, "past_four_gibibytes", has_room, || drop(native("past four gibibytes", 1).run()));
     suite.scenario("working memory", working_memory);
