@@ -176,6 +176,11 @@ impl Case {
 
     /// Makes the call, and panics unless the output is right and every other byte around it is unchanged.
     pub fn check(&self, comm: &Communicator, space: &dyn Space, placement: &[usize]) {
+        self.try_check(comm, space, placement).unwrap_or_else(|error| panic!("{error}\nin {self:?}"));
+    }
+
+    /// The same for a call that may fail.
+    pub fn try_check(&self, comm: &Communicator, space: &dyn Space, placement: &[usize]) -> oxcl::Result<()> {
         let (rank, ranks) = (comm.rank(), comm.world_size());
         let parted = [
             matches!(self.kind, ReduceScatter | Scatter | AllToAll),
@@ -203,7 +208,7 @@ impl Case {
             ]
         };
         let parts = [&input, &output].map(|shape| Parts::at(shape.spans.iter().copied()));
-        self.make(comm, buffers, parts).unwrap_or_else(|error| panic!("{error}\nin {self:?}"));
+        self.make(comm, buffers, parts)?;
         if rank == self.root || !matches!(self.kind, Reduce | Gather) {
             self.paint(&mut image, starts[1], &output, |block, len| {
                 self.expected(rank, block, len, placement)
@@ -217,6 +222,7 @@ impl Case {
             let at = at as isize - starts[1] as isize;
             panic!("rank {rank} has {got:02x?} for {wanted:02x?} at element {at} of its output\nin {self:?}");
         }
+        Ok(())
     }
 
     fn make(
