@@ -17,6 +17,8 @@ use crate::{Interest, LinkError};
 const HEAD_START: Duration = Duration::from_millis(250);
 /// A listener flooded with strangers may drop us too, so hanging up is forgiven this often.
 const RETRIES: u32 = 3;
+/// How long to wait for a call that crossed ours, before looking whether its rank has died meanwhile.
+const CALL_AGAIN: Duration = Duration::from_millis(50);
 
 enum Stage {
     Connecting,
@@ -149,12 +151,16 @@ impl Dial {
     }
 
     fn conclude(&mut self, at: usize, verdict: Verdict) -> Result<Outcome, LinkError> {
-        let Attempt { greeting, stage, .. } = self.attempts.swap_remove(at);
+        let Attempt { address, greeting, stage, .. } = self.attempts.swap_remove(at);
         match (verdict, stage) {
             (Verdict::Keep, Stage::AwaitingVerdict(region)) => {
                 Ok(Outcome::Done(Ok(Connection { socket: greeting.socket, region })))
             }
-            (Verdict::Crossed, _) => Ok(Outcome::Crossed),
+            (Verdict::Crossed, _) => {
+                *self = Self::new(self.hello, vec![address]);
+                self.next_attempt += CALL_AGAIN;
+                Ok(Outcome::Crossed)
+            }
             (Verdict::Retired, _) => Err(LinkError::Retired),
             _ => Err(LinkError::Unreachable(
                 "it has reached its limit on open files (ulimit -n) or memory (ulimit -v)".to_owned(),

@@ -276,15 +276,18 @@ impl Operator {
             let own = ready.split_off(..dial.sockets().count()).unwrap_or_default();
             let Hello { line, to, .. } = dial.hello;
             let Some(mailbox) = state.lines.get_mut(&line) else { return false };
-            if mailbox.status.get(&to) != Some(&Status::Dialling) {
+            if matches!(mailbox.status.get(&to), None | Some(Status::Settled)) {
                 return false;
             }
             match dial.advance(own, &self.key) {
-                None => return true,
+                None => {}
                 Some(Outcome::Crossed) => _ = mailbox.status.insert(to, Status::Expected),
-                Some(Outcome::Done(outcome)) => mailbox.settle(to, outcome),
+                Some(Outcome::Done(outcome)) => {
+                    mailbox.settle(to, outcome);
+                    return false;
+                }
             }
-            false
+            true
         });
     }
 }
