@@ -165,3 +165,82 @@ impl<'a> Case<'a> {
         })
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use oxcl_core::{CallKind, DataType, Signature};
+
+    use super::*;
+    use crate::watchdog::facts::Fact;
+
+    const CALL: Signature = Signature::new(CallKind::Barrier, DataType::U8, 0);
+
+    fn board(facts: impl IntoIterator<Item = Fact>) -> Board {
+        let mut board = Board::new(3);
+        facts.into_iter().for_each(|fact| board.learn(fact));
+        board
+    }
+
+    fn suspicion(by: usize, cause: Cause) -> Fact {
+        Fact::Suspicion { by, question: 0, cause }
+    }
+
+    fn testimony(by: usize, call: Signature, hash: u64) -> Fact {
+        let position = Position { begun: 1, running: true, marks: vec![Mark { index: 0, call, hash }] };
+        Fact::Testimony { by, question: 0, position }
+    }
+
+    #[test]
+    fn calls_that_differed_long_ago_are_blamed_on_the_minority() {
+        let answers = [testimony(0, CALL, 7), testimony(1, CALL, 8), testimony(2, CALL, 8)];
+        let board = board([suspicion(0, diverged(1, &CALL))].into_iter().chain(answers));
+        assert_eq!(weigh(&board, Duration::ZERO), Some(diverged(0, &CALL)));
+    }
+
+    #[test]
+    fn a_host_call_against_a_device_call_is_a_mismatch_whoever_has_ended_since() {
+        let mut on_device = CALL;
+        on_device.device = true;
+        let mut board = board([
+            suspicion(0, Cause::mismatch([(0, CALL), (1, on_device)])),
+            testimony(0, CALL, 7),
+            testimony(1, on_device, 8),
+        ]);
+        assert_eq!(weigh(&board, Duration::ZERO), None);
+        assert_eq!(weigh(&board, STRAGGLERS).unwrap().ranks(), [0, 1]);
+        board.learn(testimony(2, CALL, 7));
+        board.learn(Fact::Gone(2, Fate::Died));
+        assert_eq!(weigh(&board, Duration::ZERO).unwrap().ranks(), [1]);
+    }
+
+    #[test]
+    fn a_rank_that_aborts_and_then_ends_is_not_called_dead() {
+        let aborted = Cause::Aborted { rank: 1, reason: "why".to_owned() };
+        let dead = Cause::Dead { ranks: vec![1] };
+        let board = board([suspicion(0, dead), suspicion(1, aborted.clone()), Fact::Gone(1, Fate::Died)]);
+        assert_eq!(weigh(&board, Duration::ZERO), Some(aborted));
+    }
+
+    #[test]
+    fn no_facts_that_a_peer_can_send_cause_a_panic() {
+        let samples = [
+            suspicion(0, Cause::mismatch([(0, CALL), (1, CALL)])),
+            suspicion(1, Cause::Late { ranks: vec![2], waited: ANSWER }),
+            suspicion(2, Cause::Dead { ranks: vec![0] }),
+            testimony(1, CALL, 7),
+            Fact::Gone(2, Fate::Left { closed: true, position: Position::default() }),
+        ];
+        let (mut random, mut verdicts) = (fastrand::Rng::with_seed(1), 0);
+        for _ in 0..5000 {
+            let mut board = Board::new(3);
+            for _ in 0..4 {
+                let mut bytes = postcard::to_stdvec(random.choice(&samples).unwrap()).unwrap();
+                *random.choice(&mut bytes).unwrap() = random.u8(..) >> random.u8(..8);
+                let fact = postcard::from_bytes(&bytes).ok().filter(|fact| board.admits(fact));
+                fact.into_iter().for_each(|fact| board.learn(fact));
+            }
+            verdicts += weigh(&board, ANSWER).iter().map(Cause::to_string).count();
+        }
+        assert!(verdicts > 1000);
+    }
+}

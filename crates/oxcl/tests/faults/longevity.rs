@@ -13,6 +13,7 @@ pub fn tests() -> Vec<Test> {
         test!(3 => a_forked_child_does_not_hide_a_death, victims: &[1]),
         test!(3 => signals_interrupt_nothing, victims: &[2]),
         test!(3 => communicators_come_and_go_without_growth),
+        test!(32 => the_watchdog_keeps_few_links),
     ]
 }
 
@@ -100,4 +101,18 @@ fn communicators_come_and_go_without_growth(world: Communicator) {
         sleep(20);
     }
     world.barrier().unwrap();
+}
+
+fn the_watchdog_keeps_few_links(comm: Communicator) {
+    // Two at each of the distances 1, 2, 4 and 8, one at 16, and the store's.
+    let start = Instant::now();
+    while os::links().len() < 10 {
+        assert!(start.elapsed() < Duration::from_secs(30), "{} links", os::links().len());
+        sleep(50);
+    }
+    sleep(400);
+    assert_eq!(os::links().len(), 10);
+    // No rank leaves before all have counted.
+    Communicator::from_env().unwrap();
+    comm.close().unwrap();
 }
