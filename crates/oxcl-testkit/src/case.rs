@@ -76,7 +76,7 @@ impl Case {
     }
 
     fn random(&self, purpose: usize, from: usize, to: usize) -> Rng {
-        Rng::with_seed(self.seed ^ ((purpose << 20 | from) << 20 | to) as u64 * 0x10_0001)
+        Rng::with_seed(self.seed ^ (((purpose << 20 | from) << 20 | to) as u64 * 0x10_0001))
     }
 
     fn element(&self, random: &mut Rng) -> u64 {

@@ -207,10 +207,8 @@ impl Patrol {
         if !dead.is_empty() {
             self.first_death.get_or_insert(self.now);
             health.note_loss(Cause::Dead { ranks: dead });
-        } else if let Some((&rank, fate)) =
-            board.gone.first_key_value().filter(|_| board.gone.len() + 1 == board.size)
-        {
-            health.note_loss(fate.cause(rank));
+        } else if let Some(&rank) = board.gone.keys().next().filter(|_| board.gone.len() + 1 == board.size) {
+            health.note_loss(Cause::Closed { rank });
         }
     }
 
@@ -336,7 +334,6 @@ impl Patrol {
         }
         if let Some(verdict) = self.board.verdict.as_ref().filter(|_| !self.has_settled) {
             self.has_settled = true;
-            tracing::warn!(rank = self.rank, "the communicator failed: {verdict}");
             self.context.health.settle(verdict.clone());
         }
         if self.closing.is_some() && self.has_compared() {
