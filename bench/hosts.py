@@ -59,7 +59,7 @@ class Trial:
         return f"oxcl, {entrant} ({how})", slowest(outputs), sent
 
     def shares_of_line_rate(self, entrant: str, time: float) -> list[str]:
-        """Return bus bandwidth by ranks, as nccl-tests has it, and by hosts, which is what the links bound."""
+        """Return bus bandwidth by ranks, as nccl-tests has it, and by hosts, which the links bound."""
         if entrant == "sparse":
             return ["", ""]
         share = self.size * 8e6 / time / LINE_BITS
