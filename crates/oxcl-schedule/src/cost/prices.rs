@@ -95,7 +95,9 @@ pub(super) fn round(fabric: Fabric, most: f64, Load { near, all_near, far }: Loa
         // Shared cores have to do the work of all their ranks, so the fewest messages win, not the fewest rounds.
         (false, true) => {
             let work = all_near.messages * link.work + all_near.bytes / (link.gigabytes_per_second * 1e3);
-            CONTEXT_SWITCH * crowding + alone.max(work / (most / crowding).max(1.0))
+            // The busiest rank does only its own end of each message, while its peers do the other.
+            let own = link.time(near) * (0.5 + 0.5 / near.messages.max(1.0));
+            CONTEXT_SWITCH * crowding + own.max(NETWORK.time(far)).max(work / (most / crowding).max(1.0))
         }
     }
 }
