@@ -11,7 +11,7 @@ use crate::{Call, CallKind, Cause, Side, Signature};
 /// Up to this many bytes, summing the whole output is quicker than agreeing on less.
 const ALWAYS_DENSE: usize = 8 << 10;
 /// To send and merge one run takes about as long as to all-reduce this many bytes.
-const RUN_PRICE: usize = 48;
+const RUN_PRICE: usize = 128;
 /// The runs are exchanged on the mere chance of a gain if that costs at most this part of the dense call.
 const GAMBLE: usize = 16;
 
@@ -29,8 +29,8 @@ pub(super) fn step<B>(turn: &mut Turn<'_>, mut call: Call<B>, options: Options) 
 fn break_even(context: &Context, bytes: usize) -> usize {
     let peers = &context.peers;
     let one_host = peers.uses_shared_memory() && context.topology.hosts().len() == 1;
-    // Spreading out is one more pass over memory, which counts for little beside a network.
-    if one_host { bytes / 3 * 2 } else { bytes / 8 * 7 }
+    // Spreading out costs a few times what a sum through shared memory does, but little beside a network.
+    if one_host { bytes / 4 } else { bytes / 4 * 3 }
 }
 
 /// The runs of a dense output to sum: those that some rank holds, or all of it if that is cheaper.

@@ -2,6 +2,8 @@
 //!
 //! Places are counted in *units*: elements for a dense output, rows for [`Rows`](super::Rows).
 
+use std::cell::OnceCell;
+
 /// The units from the first number up to, but not including, the second.
 pub(super) type Run = [usize; 2];
 
@@ -29,37 +31,72 @@ pub(super) struct Piece<'a> {
     pub sources: &'a [usize],
 }
 
+/// A table of an output's whole blocks is worth making if a rank holds at least one in this many.
+const SLOTS_PER_BLOCK: usize = 32;
+
 /// One rank's blocks.
 pub(super) struct Blocks {
-    /// Each block's first unit and its number, sorted.
-    starts: Vec<(usize, usize)>,
+    /// Each block's first unit, in the order given.
+    pub starts: Vec<usize>,
     /// Units per block.
-    length: usize,
+    pub length: usize,
     /// Elements per unit.
     unit: usize,
+    /// The starts with their blocks' numbers, sorted when first needed.
+    sorted: OnceCell<Vec<(usize, usize)>>,
+    /// Which multiples of the length are held, if the blocks are many, start only at those, and are apart.
+    slots: Option<Vec<bool>>,
+}
+
+fn slots(starts: &[usize], length: usize) -> Option<Vec<bool>> {
+    let last = starts.iter().max()? / length;
+    let mut held = (last / SLOTS_PER_BLOCK < starts.len()).then(|| vec![false; last + 1])?;
+    let is_new = |&start: &usize| start % length == 0 && !std::mem::replace(&mut held[start / length], true);
+    starts.iter().all(is_new).then_some(held)
 }
 
 impl Blocks {
-    pub fn new(mut starts: Vec<(usize, usize)>, length: usize, unit: usize) -> Self {
+    pub fn new(mut starts: Vec<usize>, length: usize, unit: usize) -> Self {
         if length == 0 {
             starts.clear();
         }
-        starts.sort_unstable_by_key(|&(start, _)| start);
-        Self { starts, length, unit }
+        Self { slots: slots(&starts, length), starts, length, unit, sorted: OnceCell::new() }
+    }
+
+    /// Whether they are known not to overlap, without sorting them.
+    pub fn are_plainly_apart(&self) -> bool {
+        self.slots.is_some()
+    }
+
+    fn sorted(&self) -> &[(usize, usize)] {
+        self.sorted.get_or_init(|| {
+            let mut sorted: Vec<_> = self.starts.iter().copied().zip(0..).collect();
+            sorted.sort_unstable_by_key(|&(start, _)| start);
+            sorted
+        })
     }
 
     /// What they cover, as sorted runs that do not touch.
     pub fn runs(&self) -> Vec<Run> {
-        let mut runs = self.starts.iter().map(|&(start, _)| [start, start + self.length]).collect();
-        join(&mut runs);
-        runs
+        let Some(slots) = &self.slots else {
+            let mut runs = self.sorted().iter().map(|&(start, _)| [start, start + self.length]).collect();
+            join(&mut runs);
+            return runs;
+        };
+        let mut end = 0;
+        let run = |alike: &[bool]| {
+            let start = end;
+            end += alike.len() * self.length;
+            alike[0].then_some([start, end])
+        };
+        slots.chunk_by(bool::eq).filter_map(run).collect()
     }
 
     /// Visits their pieces in ascending order, for a buffer that holds the runs of `union` one after another.
     ///
     /// The union covers every block.
     pub fn pieces(&self, union: &[Run], mut visit: impl FnMut(Piece<'_>)) {
-        let Self { starts, length, unit } = self;
+        let (starts, length, unit) = (self.sorted(), self.length, self.unit);
         // All blocks are equally long, so those that cover `at` are neighbours in `starts`.
         let (mut first, mut last, mut at) = (0, 0, 0);
         let (mut run, mut packed) = (0, 0);

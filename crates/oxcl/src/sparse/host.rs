@@ -9,36 +9,62 @@ use crate::{OpKind, RawBuffer};
 /// Elements per partial sum of overlapping blocks: few enough to stay in the first-level cache.
 const TILE: usize = 1024;
 
-/// Fills `packed`, which holds the runs of the union, with the sum of this rank's blocks and with zeros between them.
+/// Writes the sum of a piece's sources in `values` to its place in `packed`.
 ///
 /// # Safety
-/// It and the values are valid host memory of one type, and apart.
-pub(super) unsafe fn pack(Sum { values, blocks, union, .. }: &Sum, packed: RawBuffer) {
-    let (size, reducer) = (values.dtype.size(), Reducer::new(values.dtype, OpKind::Sum, 1));
+/// Both are valid host memory of one type, and apart, and the piece lies within them.
+#[inline]
+unsafe fn write(Piece { target, len, sources }: Piece<'_>, values: &RawBuffer, packed: RawBuffer) {
+    let size = values.dtype.size();
     let source = |element: usize| Input { data: values.data.wrapping_add(element * size), wide: false };
     let place = |element: usize| packed.data.wrapping_add(element * size);
     let mut tile = std::mem::MaybeUninit::<[u64; TILE]>::uninit();
     let partial = tile.as_mut_ptr().cast::<u8>();
-    let mut filled = 0;
-    // SAFETY: pieces ascend within the union, and their sources lie within the values. The tile holds `TILE`
-    // accumulators of any type, and is written before it is read.
+    // SAFETY: the caller's promise. The tile holds `TILE` accumulators of any type, and is written before it is read.
     unsafe {
-        blocks.pieces(union, |Piece { target, len, sources }| {
-            place(filled).write_bytes(0, (target - filled) * size);
-            filled = target + len;
-            let &[first, ref middle @ .., last] = sources else {
-                return place(target).copy_from_nonoverlapping(source(sources[0]).data, len * size);
-            };
-            for done in (0..len).step_by(TILE) {
-                let (count, mut sum) = (TILE.min(len - done), source(first + done));
-                for next in middle {
-                    reducer.run(&[sum, source(next + done)], partial, count, false);
-                    sum = Input { data: partial, wide: values.dtype.accumulator() != values.dtype };
-                }
-                reducer.run(&[sum, source(last + done)], place(target + done), count, true);
+        let &[first, ref middle @ .., last] = sources else {
+            return place(target).copy_from_nonoverlapping(source(sources[0]).data, len * size);
+        };
+        let reducer = Reducer::new(values.dtype, OpKind::Sum, 1);
+        for done in (0..len).step_by(TILE) {
+            let (count, mut sum) = (TILE.min(len - done), source(first + done));
+            for next in middle {
+                reducer.run(&[sum, source(next + done)], partial, count, false);
+                sum = Input { data: partial, wide: values.dtype.accumulator() != values.dtype };
             }
-        });
-        place(filled).write_bytes(0, (packed.count - filled) * size);
+            reducer.run(&[sum, source(last + done)], place(target + done), count, true);
+        }
+    }
+}
+
+/// Fills `packed`, which holds the runs of the union, with the sum of this rank's blocks and with zeros.
+///
+/// # Safety
+/// It and the values are valid host memory of one type, and apart.
+pub(super) unsafe fn pack(Sum { values, blocks, union, .. }: &Sum, packed: RawBuffer) {
+    // SAFETY: pieces lie within the union, and their sources within the values.
+    unsafe {
+        packed.data.write_bytes(0, packed.count * packed.dtype.size());
+        blocks.pieces(union, |piece| write(piece, values, packed));
+    }
+}
+
+/// As [`pack`], where the union is a whole dense output. Reading the values in their own order is quicker.
+///
+/// # Safety
+/// As for `pack`.
+pub(super) unsafe fn expand(sum @ Sum { values, blocks, .. }: &Sum, output: RawBuffer) {
+    // SAFETY: every block lies within the output and the values.
+    unsafe {
+        if !blocks.are_plainly_apart() {
+            return pack(sum, output);
+        }
+        if values.count < output.count {
+            output.data.write_bytes(0, output.count * output.dtype.size());
+        }
+        for (block, &target) in blocks.starts.iter().enumerate() {
+            write(Piece { target, len: blocks.length, sources: &[block * blocks.length] }, values, output);
+        }
     }
 }
 

@@ -26,8 +26,8 @@ pub(super) type Arguments = (RawBuffer, RawBuffer, Output);
 /// A sparse call that this rank can make.
 pub(super) struct SparseRequest {
     values: RawBuffer,
-    /// Each block's offset or index, and its number.
-    starts: Vec<(usize, usize)>,
+    /// Each block's offset or index.
+    starts: Vec<usize>,
     length: usize,
     output: Output,
     options: Options,
@@ -153,7 +153,7 @@ impl SparseRequest {
         for block in 0..places.count {
             // SAFETY: `places` or its copy holds this many `i64`.
             let place = unsafe { first.add(block).read_unaligned() };
-            starts.push((start(block, place, length, output)?, block));
+            starts.push(start(block, place, length, output)?);
         }
         Ok(Self { values, starts, length, output, options, gpu })
     }
@@ -186,7 +186,11 @@ impl SparseRequest {
             }
             // The start of the output serves as the packed buffer, so the values need no memory of their own.
             let packed = RawBuffer { count: blocks::covered(&sum.union), ..output };
-            host::pack(&sum, packed);
+            if packed.count == output.count {
+                host::expand(&sum, output)
+            } else {
+                host::pack(&sum, packed)
+            }
             sum.all_reduce(turn, packed).map(|()| host::spread(&sum.union, output))
         }
     }

@@ -106,7 +106,11 @@ impl Case {
             Rng::with_seed(self.seed ^ if self.seed.is_multiple_of(5) { 0 } else { rank as u64 });
         let blocks = random.choice([0, self.most / 2, self.most, self.most]).unwrap();
         let mut offset = || random.usize(self.count - self.window..=self.count - self.length);
-        let offsets = (0..blocks).map(|_| offset() / self.stride * self.stride).collect();
+        let mut offsets: Vec<_> = (0..blocks).map(|_| offset() / self.stride * self.stride).collect();
+        // In half of the cases, no place is given twice.
+        let mut seen = BTreeSet::new();
+        offsets.retain(|&offset| seen.insert(offset) || self.seed & 64 == 0);
+        let blocks = offsets.len();
         let mut random = Rng::with_seed(!self.seed ^ rank as u64);
         let mut value = || match random.u8(..100) {
             _ if !self.dtype.is_float() => random.u64(..),
