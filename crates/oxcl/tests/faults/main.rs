@@ -120,5 +120,6 @@ fn main() {
     tests.into_iter().flatten().for_each(|test| test.add_to(&mut suite));
     absence::register(&mut suite);
     chaos::register(&mut suite);
+    shrink::register(&mut suite);
     suite.run()
 }

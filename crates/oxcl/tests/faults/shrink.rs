@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use oxcl::{Cause, Communicator, Error};
-use oxcl_testkit::{Running, Signal};
+use oxcl_testkit::{Network, Running, Signal, Suite};
 
 use crate::absence::{dead, lose};
 use crate::{SHORT, Test, os, sleep, state, sum, test, until_it_fails, verdict};
@@ -18,6 +18,34 @@ pub fn tests() -> Vec<Test> {
         test!(3 => a_rank_that_does_not_shrink_in_time_is_dropped),
         test!(3 => an_abort_ends_a_shrink, victims: &[1, 2]),
     ]
+}
+
+pub fn register(suite: &mut Suite) {
+    suite.scenario("partition", |_| partition(Communicator::from_env().unwrap()));
+    suite.test_if("only_the_larger_side_of_a_cut_network_goes_on", Network::possible, || {
+        let network = Network::new(2).connect("eth0", |host| format!("10.77.0.{}/24", host + 1));
+        let job = network.job("partition", &[0, 0, 1, 1, 1], "10.77.0.1");
+        let mut running = job.env("OXCL_PEER_TIMEOUT", SHORT.as_secs()).spawn();
+        (0..5).for_each(|rank| running.expect(rank, "running"));
+        network.shell(0, "ip link set eth0 down");
+        crate::survivors_agree(&mut running, 5, &[0, 1]);
+        crate::survivors_agree(&mut running, 2, &[]);
+    });
+}
+
+fn partition(comm: Communicator) {
+    sum(&comm, 1000).unwrap();
+    println!("running");
+    let cause = verdict(until_it_fails(|| sum(&comm, 1000).map(|()| sleep(5))));
+    if comm.rank() < 2 {
+        assert!(matches!(cause, Cause::Silent { ranks, .. } if ranks == [2, 3, 4]));
+        assert_eq!(refusal(comm.shrink(), "no majority").iter().filter(|&&rank| rank >= 2).count(), 3);
+    } else {
+        assert!(matches!(cause, Cause::Silent { ranks, .. } if ranks == [0, 1]));
+        let comm = comm.shrink().unwrap();
+        assert_eq!(comm.former_ranks(), Some(&[2, 3, 4][..]));
+        sum(&comm, 1000).unwrap();
+    }
 }
 
 #[track_caller]
