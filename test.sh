@@ -6,7 +6,7 @@ cd "$(dirname "$0")"
 
 # shellcheck source=.ci/venv
 source .ci/venv
-python3 -c 'from bench.peers import PEERS; [peer.install() for peer in PEERS]'
+python3 -m bench install
 
 cargo test --workspace --locked
 gpu/check.sh --emulate

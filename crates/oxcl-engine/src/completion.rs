@@ -24,6 +24,20 @@ struct State {
     awaited: bool,
 }
 
+/// The program's code that is due once a call has finished. Dropping this runs it.
+pub(crate) struct Aftermath {
+    waker: Option<Waker>,
+    orphans: Option<Box<dyn Send>>,
+}
+
+impl Drop for Aftermath {
+    fn drop(&mut self) {
+        let run = || (drop(self.orphans.take()), self.waker.take().map(Waker::wake));
+        // A panic in the program's code must not take down the thread that others' calls depend on.
+        _ = std::panic::catch_unwind(std::panic::AssertUnwindSafe(run));
+    }
+}
+
 /// The outcome of one call, once there is one.
 #[derive(Default)]
 pub struct Completion {
@@ -41,6 +55,11 @@ impl Completion {
     ///
     /// This runs the program's waker and destructors, so hold no lock that they could want.
     pub fn finish(&self, outcome: Result<Status>) {
+        drop(self.settle(outcome));
+    }
+
+    /// Finishes the call, but leaves running the program's code to whoever drops the result.
+    pub(crate) fn settle(&self, outcome: Result<Status>) -> Option<Aftermath> {
         let mut state = lock(&self.state);
         state.outcome.get_or_insert(outcome);
         let (waker, orphans, awaited) = (state.waker.take(), state.orphans.take(), state.awaited);
@@ -48,10 +67,7 @@ impl Completion {
         if awaited {
             self.changed.notify_all();
         }
-        // A panic in the program's code must not take down the thread that others' calls depend on.
-        _ = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| {
-            (drop(orphans), waker.map(Waker::wake))
-        }));
+        (waker.is_some() || orphans.is_some()).then(|| Aftermath { waker, orphans })
     }
 
     /// The outcome, or `None` after arranging for `waker` to be woken when there is one.

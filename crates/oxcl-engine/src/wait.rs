@@ -32,7 +32,9 @@ pub struct Patience {
 impl Patience {
     /// Fails if the program wants the wait to end.
     pub fn check_interrupt(&self, rank: usize) -> Result<(), Cause> {
-        match self.interrupt.is_some_and(|interrupted| interrupted()) {
+        // A panic counts as a yes, because unwinding from here would free buffers that are still in use.
+        match self.interrupt.is_some_and(|interrupted| std::panic::catch_unwind(interrupted).unwrap_or(true))
+        {
             true => Err(Cause::Aborted { rank, reason: "interrupted".to_owned() }),
             false => Ok(()),
         }

@@ -129,7 +129,7 @@ impl Held {
 // SAFETY: the memory is valid while its owner lives; see `Region::buffer`.
 unsafe impl Buffer for Held {
     #[inline]
-    fn raw(&self) -> RawBuffer {
+    unsafe fn raw(&self) -> RawBuffer {
         self.raw
     }
 }
@@ -137,7 +137,7 @@ unsafe impl Buffer for Held {
 // SAFETY: as above, and the package refuses read-only memory as an output.
 unsafe impl BufferMut for Held {
     #[inline]
-    fn raw_mut(&mut self) -> RawBuffer {
+    unsafe fn raw_mut(&mut self) -> RawBuffer {
         self.raw
     }
 }

@@ -77,7 +77,7 @@ pub fn random(ranks: usize, number: usize, most_bytes: usize, seed: u64) -> Vec<
             shift: random.usize(..16) * random.usize(..2),
             algorithm,
             protocol: random.choice(Protocol::ALL).copied().filter(|_| random.u8(..3) == 0),
-            channels: Some(random.usize(1..4)).filter(|_| random.u8(..4) == 0),
+            channels: Some([1, 2, 3, 8, 50][random.usize(..5)]).filter(|_| random.u8(..4) == 0),
             style: random
                 .choice([Style::Blocking, Style::Started, Style::Persistent, Style::Grouped])
                 .unwrap(),

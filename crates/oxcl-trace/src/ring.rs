@@ -148,8 +148,9 @@ impl CallRing {
                     .map(|cell| cell.load(Relaxed))
             })?;
             if let Some(code) = (ended as usize % (1 << BACKEND_BITS)).checked_sub(1) {
-                (call.backend, call.algorithm) = (Backend::ALL[code], None);
+                call.backend = Backend::ALL[code];
             }
+            call.algorithm.take_if(|_| call.backend != Backend::Native);
             let ended = Some(ended >> BACKEND_BITS).filter(|&ticks| ticks > 0).map(&time);
             let training = Mark([step, labels]).resolve();
             Some(CallRecord { call, enqueued: time(enqueued), started: time(started), ended, training })

@@ -58,7 +58,10 @@ impl RawBuffer {
 /// The buffer that `raw` describes stays valid and unchanged while `self` is neither moved nor mutably borrowed.
 pub unsafe trait Buffer {
     /// Where the elements are.
-    fn raw(&self) -> RawBuffer;
+    ///
+    /// # Safety
+    /// The result is used only for reading, and only while `self` is neither moved nor mutably borrowed.
+    unsafe fn raw(&self) -> RawBuffer;
 }
 
 /// Elements that a call can also write.
@@ -67,7 +70,10 @@ pub unsafe trait Buffer {
 /// Nothing else reads or writes the buffer that `raw_mut` describes, while `self` is neither moved nor borrowed.
 pub unsafe trait BufferMut: Buffer {
     /// Where the elements are.
-    fn raw_mut(&mut self) -> RawBuffer;
+    ///
+    /// # Safety
+    /// The result is used only while `self` is neither moved nor borrowed.
+    unsafe fn raw_mut(&mut self) -> RawBuffer;
 }
 
 /// Implements both traits by way of something that `self` owns or borrows exclusively.
@@ -76,17 +82,21 @@ macro_rules! buffer {
         // SAFETY: the borrow of `self` covers the elements.
         unsafe impl<$($generics)*> Buffer for $ty {
             #[inline]
-            fn raw(&self) -> RawBuffer {
+            unsafe fn raw(&self) -> RawBuffer {
                 let $this = self;
-                $shared
+                // SAFETY: the caller's promise covers what `self` owns or borrows.
+                #[allow(unused_unsafe)]
+                unsafe { $shared }
             }
         }
         // SAFETY: the exclusive borrow of `self` covers the elements, and any bytes are a valid `Element`.
         unsafe impl<$($generics)*> BufferMut for $ty {
             #[inline]
-            fn raw_mut(&mut self) -> RawBuffer {
+            unsafe fn raw_mut(&mut self) -> RawBuffer {
                 let $this = self;
-                $exclusive
+                // SAFETY: as above.
+                #[allow(unused_unsafe)]
+                unsafe { $exclusive }
             }
         }
     };
@@ -107,14 +117,16 @@ buffer!([] RawBuffer, |this| *this, *this);
 // SAFETY: the reference keeps its target from being moved or mutably borrowed.
 unsafe impl<B: Buffer + ?Sized> Buffer for &B {
     #[inline]
-    fn raw(&self) -> RawBuffer {
-        (**self).raw()
+    unsafe fn raw(&self) -> RawBuffer {
+        // SAFETY: the caller's promise covers the target.
+        unsafe { (**self).raw() }
     }
 }
 
 // SAFETY: this owner keeps the others from mutating the target.
 unsafe impl<B: Buffer + ?Sized> Buffer for std::sync::Arc<B> {
-    fn raw(&self) -> RawBuffer {
-        (**self).raw()
+    unsafe fn raw(&self) -> RawBuffer {
+        // SAFETY: the caller's promise covers the target.
+        unsafe { (**self).raw() }
     }
 }

@@ -150,7 +150,7 @@ impl<T: Element> DeviceBuffer<T> {
 
 // SAFETY: every use of the elements is queued on their stream, behind any call that was given them.
 unsafe impl<T: Element> Buffer for DeviceBuffer<T> {
-    fn raw(&self) -> RawBuffer {
+    unsafe fn raw(&self) -> RawBuffer {
         // SAFETY: as above.
         unsafe { view(self.as_ptr(), self.len, self.memory.stream().raw()) }
     }
@@ -158,8 +158,9 @@ unsafe impl<T: Element> Buffer for DeviceBuffer<T> {
 
 // SAFETY: as above.
 unsafe impl<T: Element> BufferMut for DeviceBuffer<T> {
-    fn raw_mut(&mut self) -> RawBuffer {
-        self.raw()
+    unsafe fn raw_mut(&mut self) -> RawBuffer {
+        // SAFETY: `self` is borrowed exclusively, so the elements may be written too.
+        unsafe { self.raw() }
     }
 }
 

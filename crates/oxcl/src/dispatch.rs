@@ -10,7 +10,7 @@ use oxcl_core::fork::Maker;
 use oxcl_core::lock;
 use oxcl_core::settings::{self, parse::LONGEST_WAIT};
 use oxcl_engine::p2p::{Direction, PointToPoint, Transfer};
-use oxcl_engine::wait::Patience;
+use oxcl_engine::wait::{INTERRUPT_INTERVAL, Patience};
 use oxcl_engine::{Completion, Context};
 use oxcl_trace::Enqueued;
 
@@ -75,13 +75,20 @@ impl Dispatcher {
         self.context.health.result()
     }
 
+    /// The backend that the user named is part of what the ranks must agree on.
+    fn request<'a>(&self, spec: &'a Spec, buffers: [RawBuffer; 2]) -> Result<Request<'a>> {
+        let mut request = Request::new(spec, buffers, self.context.rank(), self.context.peers.size())?;
+        request.signature.backend = spec.options.backend.or(self.backend).unwrap_or(Backend::Native);
+        Ok(request)
+    }
+
     /// Refuses a call that this rank cannot make. Nothing has changed by then.
     #[inline]
     pub fn check<'a>(&self, spec: &'a Spec, buffers: [RawBuffer; 2]) -> Result<Request<'a>> {
         self.check_usable()?;
-        let request = Request::new(spec, buffers, self.context.rank(), self.context.peers.size())?;
+        let request = self.request(spec, buffers)?;
         self.planner.check(&request)?;
-        let wants_nccl = spec.options.backend.or(self.backend) == Some(Backend::Nccl);
+        let wants_nccl = request.signature.backend == Backend::Nccl;
         if request.signature.device || wants_nccl && spec.kind == CallKind::Barrier {
             Devices::check(&self.context, &self.origin, &request)?;
         } else if wants_nccl {
@@ -100,11 +107,20 @@ impl Dispatcher {
     #[inline(always)]
     pub fn turn(&self, options: &Options) -> Turn<'_> {
         let mut enqueued = None;
-        let ticket = self.queue.enter(|| {
+        let ticket = self.queue.enter(|place| {
             enqueued.get_or_insert_with(Enqueued::now);
-            self.patience(options).look_up(&self.context)
+            self.look_up(place, options)
         });
         Turn::new(self, lock(&self.runners), ticket, self.patience(options), enqueued)
+    }
+
+    /// Runs the jobs before `place` that nobody has begun, and says how long to sleep for the rest.
+    ///
+    /// This may be the progress thread itself, inside a waker, so it cannot leave them to that thread.
+    #[cold]
+    fn look_up(&self, place: u64, options: &Options) -> Duration {
+        self.help(place.saturating_sub(1));
+        self.patience(options).look_up(&self.context).min(INTERRUPT_INTERVAL)
     }
 
     /// Checks a call and runs it on this thread.
@@ -176,9 +192,8 @@ impl Dispatcher {
         }
         let (spec, buffers) = (request.spec.clone(), [request.input, request.output]);
         let run = move |turn: &mut Turn<'_>| {
-            let peers = &turn.dispatcher.context.peers;
             // SAFETY: the caller of `start` vouches for the buffers.
-            unsafe { turn.run(&Request::new(&spec, buffers, peers.rank(), peers.size())?, planned.as_ref()) }
+            unsafe { turn.run(&turn.dispatcher.request(&spec, buffers)?, planned.as_ref()) }
         };
         self.submit(request.signature.device, request.spec.options, done, Box::new(run))
     }
@@ -271,7 +286,7 @@ impl Dispatcher {
     /// Waits until everything that was started has ended.
     pub fn drain(&self, options: &Options) -> Result<()> {
         let patience = self.patience(options);
-        self.queue.drain(|| patience.look_up(&self.context));
+        self.queue.drain(|place| self.look_up(place, options));
         self.transfers.get().into_iter().for_each(|transfers| transfers.drain(patience));
         let drained = lock(&self.runners).devices.drain(patience);
         drained.map_err(|cause| self.context.health.fail(None, cause))?;

@@ -4,7 +4,7 @@
 
 use crate::call::Spec;
 use crate::pending::Flight;
-use crate::{Call, Communicator, RawBuffer, Result, Status};
+use crate::{Call, CallKind, Communicator, RawBuffer, Result, Status};
 
 trait Member {
     fn describe(&mut self) -> (&Spec, [RawBuffer; 2]);
@@ -21,7 +21,7 @@ impl<B> Member for Call<B> {
 /// Its collectives run in the order added. If any call is refused, none is made.
 ///
 /// ```
-/// use oxcl::{Call, Communicator};
+/// use oxcl::{Call, CallKind, Communicator};
 ///
 /// let comm = Communicator::from_env()?;
 /// let (rank, ranks) = (comm.rank(), comm.world_size());
@@ -71,11 +71,18 @@ impl<'a> Group<'a> {
             return outcome;
         }
         let mut flights = InFlight(Vec::with_capacity(requests.len()));
-        for request in &requests {
+        // Sends and receives go first, because a device collective holds up what follows it on its stream.
+        let mut order: Vec<_> = (0..requests.len()).collect();
+        order.sort_by_key(|&at| !matches!(requests[at].spec.kind, CallKind::Send | CallKind::Recv));
+        for request in order.iter().map(|&at| &requests[at]) {
             // SAFETY: `self` holds the buffers until after `flights` has been dropped, which waits for them.
             let start = |done| unsafe { dispatcher.start(request, None, done) };
             flights.0.push(Flight::new(dispatcher, request.spec.options, start));
         }
-        flights.0.iter().map(Flight::wait).collect()
+        let mut statuses = vec![Status::default(); order.len()];
+        for (at, flight) in order.into_iter().zip(&flights.0) {
+            statuses[at] = flight.wait()?;
+        }
+        Ok(statuses)
     }
 }

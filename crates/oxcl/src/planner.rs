@@ -21,6 +21,8 @@ const MOST_PLANS: usize = 1024;
 #[derive(Debug, Clone)]
 pub(crate) struct Route {
     pub plan: Arc<Plan>,
+    /// Whether the user named any of the choices.
+    pub is_named: bool,
     algorithm: Algorithm,
     protocol: Protocol,
     channels: u16,
@@ -92,14 +94,18 @@ impl Planner {
         oxcl_schedule::supports(pattern(call, algorithm), &self.context.topology)
     }
 
+    fn named(&self, request: &Request<'_>) -> Option<Algorithm> {
+        let call = &request.signature;
+        let averages = call.kind == CallKind::ReduceScatter && call.op == Some(OpKind::Avg);
+        (request.spec.options.algorithm)
+            .or((self.pat_average && averages).then_some(Algorithm::Pat))
+            .or(self.algorithm.filter(|&algorithm| self.supports(call, algorithm)))
+    }
+
     fn choose(&self, request: &Request<'_>) -> Algorithm {
         let (call, topology) = (&request.signature, &self.context.topology);
         let order_matters = call.op.is_some_and(|op| op.depends_on_order(call.dtype));
-        let averages = call.kind == CallKind::ReduceScatter && call.op == Some(OpKind::Avg);
-        let named = (request.spec.options.algorithm)
-            .or((self.pat_average && averages).then_some(Algorithm::Pat))
-            .or(self.algorithm.filter(|&algorithm| self.supports(call, algorithm)));
-        let Some(algorithm) = named else {
+        let Some(algorithm) = self.named(request) else {
             // Whether ranks share a GPU is not known before the first device call, so assume dear meetings.
             let crowded = self.crowded || call.device;
             let fabric = Fabric {
@@ -145,6 +151,9 @@ impl Planner {
         });
         Route {
             plan: plan.clone(),
+            is_named: self.named(request).is_some()
+                || options.protocol.is_some()
+                || options.channels.is_some(),
             algorithm,
             protocol,
             channels: options.channels.or(self.channels).unwrap_or(0) as u16,

@@ -50,19 +50,19 @@ impl<J> Queue<J> {
 
     /// Takes the next number and waits for it. The calls ahead all end by their own deadlines.
     ///
-    /// `look_up` is called before each sleep, and says how long that may be.
+    /// `look_up` is called with the number before each sleep, and says how long that may be.
     #[inline]
-    pub fn enter(&self, look_up: impl FnMut() -> Duration) -> Ticket<'_, J> {
+    pub fn enter(&self, look_up: impl FnMut(u64) -> Duration) -> Ticket<'_, J> {
         self.wait_for(self.next.fetch_add(1, Relaxed), look_up)
     }
 
     /// Waits until the calls made so far have ended, without taking a number.
-    pub fn drain(&self, look_up: impl FnMut() -> Duration) {
+    pub fn drain(&self, look_up: impl FnMut(u64) -> Duration) {
         self.sleep_until(self.next.load(SeqCst), look_up);
     }
 
     #[inline]
-    fn wait_for(&self, seq: u64, look_up: impl FnMut() -> Duration) -> Ticket<'_, J> {
+    fn wait_for(&self, seq: u64, look_up: impl FnMut(u64) -> Duration) -> Ticket<'_, J> {
         if self.serving.load(SeqCst) != seq {
             self.sleep_until(seq, look_up);
         }
@@ -70,11 +70,11 @@ impl<J> Queue<J> {
     }
 
     #[cold]
-    fn sleep_until(&self, seq: u64, mut look_up: impl FnMut() -> Duration) {
+    fn sleep_until(&self, seq: u64, mut look_up: impl FnMut(u64) -> Duration) {
         // Pairs with `Ticket::drop`: either it sees a sleeper, or we see the new number.
         self.sleepers.fetch_add(1, SeqCst);
         while self.serving.load(SeqCst) < seq {
-            let nap = look_up();
+            let nap = look_up(seq);
             _ = self
                 .advanced
                 .wait_timeout_while(lock(&self.waiting), nap, |_| self.serving.load(SeqCst) < seq);
@@ -105,7 +105,7 @@ impl<J> Queue<J> {
             let woken =
                 self.submitted.wait_while(lock(&self.waiting), |all| all.jobs.is_empty() && !all.stopping);
             let seq = woken.unwrap_or_else(PoisonError::into_inner).jobs.front()?.0;
-            self.sleep_until(seq, || Duration::MAX);
+            self.sleep_until(seq, |_| Duration::MAX);
             if let Some(ready) = self.take_ready(seq) {
                 return Some(ready);
             }

@@ -78,7 +78,7 @@ impl Communicator {
         let made = context
             .peers
             .subgroup(members, name)
-            .map(|peers| Self::new(peers, context.config.clone(), origin.clone()));
+            .map(|peers| Self::new(peers, context.config.inherit(), origin.clone()));
         // The other members count on this rank, so they have to hear of it.
         made.transpose().inspect_err(|error| context.health.report(None, Cause::broken(self.rank(), error)))
     }

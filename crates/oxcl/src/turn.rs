@@ -186,17 +186,16 @@ impl<'a> Turn<'a> {
         call.seq = self.seq();
         let (wanted, is_for_host) = (self.wanted(request), self.is_for_host(request));
         let (dispatcher, Runners { host, devices, routes, .. }) = (self.dispatcher, &mut *self.runners);
-        let work = work(
-            request,
-            call,
-            planned.unwrap_or_else(|| routes.get(&dispatcher.planner, request)),
-            self.patience,
-        );
+        let route = planned.unwrap_or_else(|| routes.get(&dispatcher.planner, request));
+        // Only `native` can honour an algorithm, a protocol or channels that the user named.
+        let wanted = wanted.or(route.is_named.then_some(Backend::Native));
+        let recorded = std::mem::replace(&mut call.backend, Backend::Native);
+        let work = work(request, call, route, self.patience);
         if call.kind == CallKind::Barrier {
             devices.drain(self.patience)?;
         }
         let runner: &mut dyn Runner = if is_for_host { host } else { devices.route(&work, wanted)? };
-        if runner.name() != call.backend {
+        if runner.name() != recorded {
             dispatcher.context.collectives.reroute(runner.name());
         }
         // SAFETY: the caller vouches for the buffers.

@@ -140,9 +140,6 @@ impl Args {
         if let Some((flag, _)) = misplaced.into_iter().find(|(_, is_misplaced)| *is_misplaced) {
             return Err(Failure::Usage(format!("{call} takes no {flag}")));
         }
-        if self.reduction == Some(OpKind::PreMulSum) {
-            return Err(Failure::Usage("--op premul-sum needs a factor, and cannot be timed here".into()));
-        }
         self.reduce_op().check(self.dtype).map_err(|error| Failure::Usage(error.to_string()))?;
         if self.device == Device::Cuda {
             oxcl::cuda::device_count()?;
@@ -156,7 +153,18 @@ impl Args {
     }
 
     fn reduce_op(&self) -> oxcl::ReduceOp {
-        self.reduction.unwrap_or(OpKind::Sum).with_factor(1.into())
+        // A factor of one costs what any other does, and leaves a sum to check against.
+        let one = match self.dtype {
+            DataType::I8 => 1i8.into(),
+            DataType::U8 => 1u8.into(),
+            DataType::I32 => 1i32.into(),
+            DataType::U32 => 1u32.into(),
+            DataType::I64 => 1i64.into(),
+            DataType::U64 => 1u64.into(),
+            DataType::F64 => 1f64.into(),
+            _ => 1f32.into(),
+        };
+        self.reduction.unwrap_or(OpKind::Sum).with_factor(one)
     }
 
     fn sweep(&self, out: &mut impl Write) -> Result {

@@ -108,7 +108,6 @@ fn bad_flags_are_refused_by_name() {
         ("bench all-reduce -n 2 --transport udp", "shm, tcp"),
         ("bench all-reduce -n 2 --channels 0", "from 1 to 1024"),
         ("bench all-reduce -n 2 --op xor", "needs an integer type"),
-        ("bench all-reduce -n 2 --op premul-sum", "needs a factor"),
         ("bench all-reduce -n 2 --uneven", "all-reduce takes no --uneven"),
         ("bench broadcast -n 2 --op max", "broadcast takes no --op"),
         ("bench all-reduce --density 0.5", "all-reduce takes no --density"),

@@ -134,7 +134,11 @@ impl Hints {
 
 /// The value of every setting, fixed at one moment.
 #[derive(Debug, Clone, Default)]
-pub struct Config(Hints);
+pub struct Config {
+    values: Hints,
+    /// Those of them that come from own hints and variables.
+    own: Hints,
+}
 
 impl Config {
     /// Reads the environment and the global hints, and lays `hints` over them.
@@ -148,17 +152,27 @@ impl Config {
         )
     }
 
-    fn resolve(hints: &Hints, variable: impl Fn(&str) -> Option<String>, mut values: Hints) -> Result<Self> {
+    fn resolve(hints: &Hints, variable: impl Fn(&str) -> Option<String>, global: Hints) -> Result<Self> {
+        let mut own = hints.clone();
         for spec in all().filter(|spec| !hints.0.contains_key(spec.hint)) {
             // Launch scripts often export a variable as empty to mean unset.
             let set = |&name| Some((name, variable(name).filter(|value| !value.is_empty())?));
             if let Some((name, value)) = spec.variables.iter().find_map(set) {
                 spec.check(name, &value)?;
-                values.0.insert(spec.hint, value);
+                own.0.insert(spec.hint, value);
             }
         }
-        values.0.extend(hints.0.clone());
-        Ok(Self(values))
+        Ok(Self::over(global, own))
+    }
+
+    fn over(mut values: Hints, own: Hints) -> Self {
+        values.0.extend(own.0.clone());
+        Self { values, own }
+    }
+
+    /// The settings for a communicator made from this one's: the same, over the global hints as they are now.
+    pub fn inherit(&self) -> Self {
+        Self::over(Hints::global().clone(), self.own.clone())
     }
 
     /// A setting's value. This parses text, so keep it off the path of a call.
@@ -169,12 +183,7 @@ impl Config {
 
     /// A setting's value as the user wrote it.
     pub fn text(&self, spec: &Spec) -> &str {
-        self.0.0.get(spec.hint).map_or(spec.default, String::as_str)
-    }
-
-    /// The values that differ from the defaults, to read or change.
-    pub fn hints(&mut self) -> &mut Hints {
-        &mut self.0
+        self.values.0.get(spec.hint).map_or(spec.default, String::as_str)
     }
 
     /// The settings that all ranks must agree on: a name, a form to compare, and the user's text.

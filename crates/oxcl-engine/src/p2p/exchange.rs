@@ -87,7 +87,7 @@ impl Operation {
             // SAFETY: the range lies within the buffer, which its submitter leaves to us. `copy_to` allows for
             // a rank that sends to itself from the same buffer.
             unsafe { bytes.as_ptr().copy_to(self.transfer.data.add(self.moved), bytes.bytes()) };
-            (self.moved, self.stalled) = (self.moved + bytes.bytes(), None);
+            self.moved += bytes.bytes();
         }
         fits
     }
@@ -103,6 +103,8 @@ struct Pair {
     unflushed: Vec<Operation>,
     /// In the order accepted, which is the order of their chunks.
     receiving: VecDeque<Operation>,
+    /// Whether a chunk has passed since the last sleep. That is progress for the transfers behind it too.
+    moved: bool,
 }
 
 impl Pair {
@@ -136,7 +138,6 @@ struct Ledger {
     unmatched: VecDeque<Unmatched>,
     finished: Vec<Operation>,
     mismatch: Option<Failure>,
-    outstanding: usize,
 }
 
 pub(super) struct Exchange {
@@ -212,7 +213,8 @@ impl Ledger {
                 pair.sending.push_back(pair.offered.remove(&frame.seq).ok_or(malformed)?);
             }
             Kind::Chunk => {
-                let receiving = &mut self.pairs.get_mut(&peer).ok_or(malformed.clone())?.receiving;
+                let Pair { receiving, moved, .. } = self.pairs.get_mut(&peer).ok_or(malformed.clone())?;
+                *moved = true;
                 if !receiving
                     .front_mut()
                     .is_some_and(|receive| receive.seq == frame.seq && receive.store(message))
@@ -275,8 +277,8 @@ impl Ledger {
             if !link.try_send(send.frame(Kind::Chunk).encode(), chunk, Protocol::Simple)? {
                 break;
             }
-            (progress, sent, send.moved, send.stalled) =
-                (true, sent + chunk.len(), send.moved + chunk.len(), None);
+            (progress, pair.moved, sent, send.moved) =
+                (true, true, sent + chunk.len(), send.moved + chunk.len());
             pair.unflushed.extend(pair.sending.pop_front_if(|send| send.moved == send.bytes()));
         }
         self.context.bytes_sent.fetch_add(sent as u64, Relaxed);
@@ -316,18 +318,12 @@ impl Exchange {
     pub fn new(context: Arc<Context>, doorbell: Arc<Doorbell>) -> Self {
         let links = Links::new(&context.peers, Lane::PointToPoint, doorbell);
         let (pairs, numbers, posted, unmatched, finished) = Default::default();
-        let ledger =
-            Ledger { context, pairs, numbers, posted, unmatched, finished, mismatch: None, outstanding: 0 };
+        let ledger = Ledger { context, pairs, numbers, posted, unmatched, finished, mismatch: None };
         Self { links, ledger, turn: Vec::new() }
-    }
-
-    pub fn is_idle(&self) -> bool {
-        self.ledger.outstanding == 0
     }
 
     pub fn admit(&mut self, mut operation: Operation) {
         let ledger = &mut self.ledger;
-        ledger.outstanding += 1;
         let peer = operation.peer().filter(|&peer| peer != ledger.context.rank());
         peer.into_iter().for_each(|peer| self.links.request(peer));
         match operation.transfer.direction {
@@ -377,6 +373,11 @@ impl Exchange {
     pub fn sleep(&mut self, doorbell: &Doorbell, mut nap: Duration) -> Result<(), Failure> {
         let context = self.ledger.context.clone();
         let (now, rank, size) = (Instant::now(), context.rank(), context.peers.size());
+        for pair in self.ledger.pairs.values_mut() {
+            if std::mem::take(&mut pair.moved) {
+                pair.operations().for_each(|operation| operation.stalled = None);
+            }
+        }
         for operation in self.ledger.operations() {
             let waited = operation.transfer.patience.timeout;
             let Some(left) = waited.checked_sub(now - *operation.stalled.get_or_insert(now)) else {
@@ -398,23 +399,23 @@ impl Exchange {
         Ok(())
     }
 
-    /// Hands out the outcomes of the transfers that have finished.
-    pub fn deliver(&mut self) {
-        let Ledger { context, finished, outstanding, .. } = &mut self.ledger;
+    /// Hands over the outcome of each transfer that has finished.
+    pub fn deliver(&mut self, mut settle: impl FnMut(&Completion, Result<Status>)) {
+        let Ledger { context, finished, .. } = &mut self.ledger;
         for operation in finished.drain(..) {
-            *outstanding -= 1;
             context.transfers.begin(
                 operation.signature().to_words(),
                 operation.enqueued,
                 operation.enqueued.at,
             );
             context.transfers.end(Ticks::now());
-            operation.done.finish(Ok(Status { source: operation.peer().filter(|_| !operation.is_send()) }));
+            settle(&operation.done, Ok(Status { source: operation.peer().filter(|_| !operation.is_send()) }));
         }
     }
 
+    /// Fails the communicator, and hands its error to each transfer that has not finished.
     #[cold]
-    pub fn fail_all(&mut self, call: Option<Signature>, cause: Cause) {
+    pub fn fail_all(&mut self, (call, cause): Failure, mut settle: impl FnMut(&Completion, Result<Status>)) {
         let ledger = &mut self.ledger;
         let failed: Vec<_> =
             ledger.operations().map(|operation| (operation.signature(), operation.done.clone())).collect();
@@ -422,7 +423,6 @@ impl Exchange {
         ledger.pairs.clear();
         ledger.posted.clear();
         ledger.unmatched.clear();
-        ledger.outstanding -= failed.len();
-        failed.into_iter().for_each(|(_, done)| done.finish(Err(error.clone())));
+        failed.into_iter().for_each(|(_, done)| settle(&done, Err(error.clone())));
     }
 }

@@ -8,8 +8,8 @@
 mod exchange;
 mod frame;
 
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::atomic::Ordering::{Acquire, Release, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::thread::JoinHandle;
 
@@ -18,8 +18,8 @@ use oxcl_transport::Doorbell;
 use smallvec::SmallVec;
 
 pub use self::exchange::{EAGER_BYTES, MOST_UNMATCHED};
-use self::exchange::{Exchange, Operation};
-use crate::wait::{Patience, Waiter};
+use self::exchange::{Exchange, Failure, Operation};
+use crate::wait::{INTERRUPT_INTERVAL, Patience, Waiter};
 use crate::{Completion, Context, Status};
 
 /// Which way a transfer goes.
@@ -64,6 +64,8 @@ struct Shared {
     doorbell: Arc<Doorbell>,
     inbox: Mutex<Inbox>,
     has_mail: AtomicBool,
+    /// Transfers that have been posted and have no outcome yet.
+    outstanding: AtomicUsize,
     wanted: Condvar,
     /// Held by the thread that drives.
     exchange: Mutex<Exchange>,
@@ -78,6 +80,7 @@ pub struct PointToPoint {
 
 impl Shared {
     fn post(&self, transfer: Transfer, done: Arc<Completion>) {
+        self.outstanding.fetch_add(1, SeqCst);
         lock(&self.inbox).operations.push(Operation::new(transfer, done));
         self.has_mail.store(true, Release);
     }
@@ -89,35 +92,42 @@ impl Shared {
         self.doorbell.ring();
     }
 
-    /// Drives every transfer until `enough` says so, or none is left.
+    fn is_idle(&self) -> bool {
+        self.outstanding.load(SeqCst) == 0
+    }
+
+    /// Drives every transfer until `enough` says so, none is left, or a waker is due.
     fn drive(&self, mut exchange: MutexGuard<'_, Exchange>, patience: Patience, enough: impl Fn() -> bool) {
         // Each transfer has a deadline of its own, which the exchange keeps.
         let unlimited = Patience { timeout: std::time::Duration::MAX, ..patience };
         let mut waiter = Waiter::new(&self.context, &unlimited, self.crowded);
+        let mut due = Vec::new();
+        while due.is_empty() && !self.is_idle() && !enough() {
+            let mut settle = |done: &Completion, outcome| {
+                // First, so that whoever sees the last outcome also sees that nothing is unfinished.
+                self.outstanding.fetch_sub(1, SeqCst);
+                due.extend(done.settle(outcome));
+            };
+            if let Err(failure) = self.make_progress(&mut exchange, &mut waiter) {
+                exchange.fail_all(failure, &mut settle);
+            }
+            exchange.deliver(settle);
+        }
+        // A waker may make a call, so the lock goes before they run.
+        drop(exchange);
+    }
+
+    fn make_progress(&self, exchange: &mut Exchange, waiter: &mut Waiter<'_>) -> Result<(), Failure> {
+        waiter.reset();
         loop {
             if self.has_mail.load(Acquire) && self.has_mail.swap(false, Acquire) {
                 lock(&self.inbox).operations.drain(..).for_each(|operation| exchange.admit(operation));
             }
-            let outcome = exchange.advance().and_then(|progress| {
-                if progress || exchange.is_idle() {
-                    waiter.reset();
-                    return Ok(true);
-                }
-                let nap = waiter.pause(Vec::new).map_err(|cause| (None, cause))?;
-                nap.map_or(Ok(()), |nap| exchange.sleep(&self.doorbell, nap)).map(|()| false)
-            });
-            match outcome {
-                Ok(false) => continue,
-                Ok(true) => {}
-                Err((call, cause)) => exchange.fail_all(call, cause),
+            if exchange.advance()? {
+                return Ok(());
             }
-            exchange.deliver();
-            if exchange.is_idle() {
-                return;
-            }
-            if enough() {
-                drop(exchange);
-                return self.delegate();
+            if let Some(nap) = waiter.pause(Vec::new).map_err(|cause| (None, cause))? {
+                exchange.sleep(&self.doorbell, nap)?;
             }
         }
     }
@@ -129,6 +139,12 @@ impl Shared {
             if !std::mem::take(&mut woken.unwrap_or_else(PoisonError::into_inner).wanted) {
                 return;
             }
+            self.drain(patience);
+        }
+    }
+
+    fn drain(&self, patience: Patience) {
+        while !self.is_idle() {
             self.drive(lock(&self.exchange), patience, || false);
         }
     }
@@ -145,6 +161,7 @@ impl PointToPoint {
             doorbell,
             inbox: Mutex::default(),
             has_mail: AtomicBool::new(false),
+            outstanding: AtomicUsize::new(0),
             wanted: Condvar::new(),
         });
         let served = shared.clone();
@@ -169,26 +186,32 @@ impl PointToPoint {
         let Some(&Transfer { patience, .. }) = transfers.first() else { return Ok(SmallVec::new()) };
         let all: SmallVec<[_; 2]> = transfers.iter().map(|_| Completion::new()).collect();
         transfers.iter().zip(&all).for_each(|(transfer, done)| self.shared.post(*transfer, done.clone()));
-        match self.shared.exchange.try_lock() {
-            Ok(exchange) => {
-                self.shared.drive(exchange, patience, || all.iter().all(|done| done.poll(None).is_some()))
+        let (shared, unfinished) = (&*self.shared, || all.iter().find(|done| done.poll(None).is_none()));
+        while let Some(done) = unfinished() {
+            if let Ok(exchange) = shared.exchange.try_lock() {
+                shared.drive(exchange, patience, || unfinished().is_none());
+                continue;
             }
-            Err(_) => self.shared.delegate(),
+            shared.delegate();
+            // Not for ever: this may be the library's own thread, inside a waker.
+            if done.wait(INTERRUPT_INTERVAL).is_none() {
+                patience.look_up(&shared.context);
+            }
         }
-        let outcomes: SmallVec<[_; 2]> =
-            all.iter().map(|done| patience.until_finished(&self.shared.context, done)).collect();
-        outcomes.into_iter().collect()
+        if !shared.is_idle() {
+            shared.delegate();
+        }
+        all.iter().filter_map(|done| done.poll(None)).collect()
     }
 
     /// Whether no transfer is under way.
     pub fn is_idle(&self) -> bool {
-        lock(&self.shared.inbox).operations.is_empty()
-            && self.shared.exchange.try_lock().is_ok_and(|exchange| exchange.is_idle())
+        self.shared.is_idle()
     }
 
     /// Waits for every transfer. Each ends by its own deadline.
     pub fn drain(&self, patience: Patience) {
-        self.shared.drive(lock(&self.shared.exchange), patience, || false);
+        self.shared.drain(patience);
     }
 }
 

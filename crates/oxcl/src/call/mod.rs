@@ -1,5 +1,7 @@
 //! A call as a value: its kind, its buffers and its options.
 
+#![allow(unsafe_code)]
+
 mod parts;
 mod request;
 
@@ -126,7 +128,8 @@ impl<B: Buffer> Call<B> {
     ///
     /// Up to 8 KiB is taken at once while the link has room; more waits for the matching receive.
     pub fn send(data: B, to: usize, tag: u32) -> Self {
-        Self::new(CallKind::Send, data, |data| [data.raw(); 2])
+        // SAFETY: whoever locates a call's buffers holds them until the call has finished.
+        Self::new(CallKind::Send, data, |data| [unsafe { data.raw() }; 2])
             .with(|spec| (spec.rank, spec.tag) = (Some(to), tag))
     }
 }
@@ -134,7 +137,8 @@ impl<B: Buffer> Call<B> {
 impl<B: BufferMut> Call<B> {
     #[inline(always)]
     fn in_place(kind: CallKind, data: B) -> Self {
-        Self::new(kind, data, |data| [data.raw_mut(); 2])
+        // SAFETY: whoever locates a call's buffers holds them until the call has finished.
+        Self::new(kind, data, |data| [unsafe { data.raw_mut() }; 2])
     }
 
     /// Replaces `data` on every rank with its element-wise reduction over all ranks.
@@ -169,7 +173,8 @@ impl<B: BufferMut> Call<B> {
 impl<I: Buffer, O: BufferMut> Call<(I, O)> {
     #[inline(always)]
     fn apart(kind: CallKind, input: I, output: O) -> Self {
-        Self::new(kind, (input, output), |(input, output)| [input.raw(), output.raw_mut()])
+        // SAFETY: whoever locates a call's buffers holds them until the call has finished.
+        Self::new(kind, (input, output), |(input, output)| unsafe { [input.raw(), output.raw_mut()] })
     }
 
     /// Writes the element-wise reduction of all inputs to every rank's `output`.

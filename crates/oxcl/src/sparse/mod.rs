@@ -58,7 +58,8 @@ impl<V: Buffer, X: Buffer, O: BufferMut> SparseCall<(V, X, O)> {
         Self {
             buffers: (values, offsets, output),
             locate: |(values, offsets, output)| {
-                (values.raw(), offsets.raw(), Output::Dense(output.raw_mut()))
+                // SAFETY: whoever locates a call's buffers holds them until the call has finished.
+                unsafe { (values.raw(), offsets.raw(), Output::Dense(output.raw_mut())) }
             },
             length: block_length,
             options: Options::default(),
@@ -75,7 +76,8 @@ impl<V: Buffer, X: Buffer, S: BorrowMut<Rows>> SparseCall<(V, X, S)> {
         Self {
             buffers: (values, indices, sum),
             locate: |(values, indices, sum)| {
-                (values.raw(), indices.raw(), Output::Rows(sum.borrow_mut().into()))
+                // SAFETY: whoever locates a call's buffers holds them until the call has finished.
+                unsafe { (values.raw(), indices.raw(), Output::Rows(sum.borrow_mut().into())) }
             },
             length: row_length,
             options: Options::default(),

@@ -80,7 +80,8 @@ impl Rows {
     ///
     /// This waits for the stream of a device buffer.
     pub fn copy_values(&self, into: &mut (impl BufferMut + ?Sized)) -> Result<()> {
-        let into = into.raw_mut();
+        // SAFETY: the buffer stays borrowed until the copy has finished.
+        let into = unsafe { into.raw_mut() };
         let count = self.count_of(into.dtype)?;
         if into.count != count {
             return Err(Error::invalid(format!(

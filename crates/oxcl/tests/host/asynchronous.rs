@@ -122,6 +122,62 @@ fn no_rank_leaves_a_barrier_before_the_last_enters(comm: &Communicator) {
     }
 }
 
+/// Makes blocking calls from whichever thread of the library wakes it.
+struct Caller(Arc<Communicator>, std::sync::mpsc::Sender<[u8; 1]>);
+
+impl Wake for Caller {
+    fn wake(self: Arc<Self>) {
+        let (comm, mut value) = (&self.0, [1]);
+        comm.all_reduce(&mut value, ReduceOp::Sum).unwrap();
+        comm.send(&value, 1 - comm.rank(), 9).unwrap();
+        comm.recv(&mut value, 1 - comm.rank(), 9).unwrap();
+        self.1.send(value).unwrap();
+    }
+}
+
+fn wakers_make_calls(world: &Communicator) {
+    let comm = Arc::new(world.subgroup(&[0, 1]).unwrap());
+    let (sender, values) = std::sync::mpsc::channel();
+    let caller = Arc::new(Caller(comm.clone(), sender));
+    if comm.rank() == 1 {
+        // Rank 0's calls cannot finish before its waker is in place.
+        world.barrier().unwrap();
+        (0..2).for_each(|_| comm.barrier().unwrap());
+        caller.clone().wake();
+        world.barrier().unwrap();
+        comm.send(&[0u8], 0, 0).unwrap();
+        return caller.wake();
+    }
+    let waker = Waker::from(caller);
+    let wake_after = |pending: &mut (dyn Future<Output = _> + Unpin)| {
+        assert!(std::pin::Pin::new(pending).poll(&mut Context::from_waker(&waker)).is_pending());
+        world.barrier().unwrap();
+        assert_eq!(values.recv_timeout(Duration::from_secs(60)), Ok([2]));
+    };
+    let (first, _behind) = (comm.start(Call::barrier()), comm.start(Call::barrier()));
+    wake_after(&mut Box::pin(async { first.await.1 }));
+    let receive = comm.start(Call::recv([0u8], 1, 0));
+    wake_after(&mut Box::pin(async { receive.await.1 }));
+}
+
+fn a_drop_after_a_finished_send_aborts_nobody(world: &Communicator) {
+    for _ in 0..30 {
+        let comm = world.subgroup(&[0, 1]).unwrap();
+        if comm.rank() == 0 {
+            comm.start(Call::send([1u8], 1, 0)).wait().1.unwrap();
+        } else {
+            comm.recv(&mut [0u8], 0, 0).unwrap();
+            comm.close().unwrap();
+        }
+    }
+}
+
+fn an_interrupt_that_panics_aborts(world: &Communicator) {
+    let comm = world.subgroup(&[world.rank()]).unwrap();
+    let error = comm.run(Call::recv([0u8], 0, 0).interrupt(|| panic!("on purpose"))).unwrap_err();
+    assert!(error.to_string().contains("aborted: interrupted"), "{error}");
+}
+
 pub fn register(suite: &mut Suite) {
     crate::ranks!(suite;
         3 => a_blocking_call_follows_started_ones,
@@ -130,6 +186,9 @@ pub fn register(suite: &mut Suite) {
         3 => buffers_outlive_a_leaked_or_dropped_handle,
         3 => a_persistent_call_runs_on_new_data,
         3 => threads_share_a_communicator,
+        2 => wakers_make_calls,
+        2 => a_drop_after_a_finished_send_aborts_nobody,
+        1 => an_interrupt_that_panics_aborts,
         5 => no_rank_leaves_a_barrier_before_the_last_enters,
     );
     suite.scenario("wrap", |first| {

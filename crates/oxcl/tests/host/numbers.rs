@@ -120,10 +120,11 @@ pub fn register(suite: &mut Suite) {
         let before = Communicator::from_env().unwrap();
         oxcl::hints::set(HINT, "avg:patavg").unwrap();
         let hinted = Communicator::from_env().unwrap();
+        let derived = before.split(Some(0), 0).unwrap().unwrap();
         oxcl::hints::set(HINT, "orig").unwrap();
         let after = Communicator::from_env().unwrap();
-        let by_pat = [&before, &hinted, &after].map(|comm| average(comm) == Algorithm::Pat);
-        assert_eq!(by_pat, [by_variable, true, by_variable]);
+        let by_pat = [&before, &hinted, &derived, &after].map(|comm| average(comm) == Algorithm::Pat);
+        assert_eq!(by_pat, [by_variable, true, true, by_variable]);
     });
     suite.test("pat_average_follows_its_variable_then_its_hint", || {
         for enabled in [0, 1] {

@@ -68,7 +68,7 @@ fn bad_arguments_change_nothing(comm: &Communicator) {
 pub fn register(suite: &mut Suite) {
     crate::ranks!(suite; 2 => bad_arguments_change_nothing);
     suite.scenario("refused", |_| println!("{}", Communicator::from_env().unwrap_err()));
-    let environments: [(&str, &[(&str, &str)], &str); 5] = [
+    let environments: [(_, &[_], _); 5] = [
         ("a_rank_that_is_no_number", &[("RANK", "abc")], "RANK=\"abc\""),
         ("a_rank_above_the_world_size", &[("RANK", "5")], "RANK=\"5\""),
         (
