@@ -165,7 +165,7 @@ int cuLaunchKernel(void (*kernel)(Launch), u32 blocks, u32, u32, u32, u32, u32, 
   });
 }
 
-int cuStreamCreate(Stream** stream, unsigned) {
+int cuStreamCreateWithPriority(Stream** stream, unsigned, int) {
   if (!depth) return INVALID_CONTEXT;
   std::lock_guard lock(gpu().mutex);
   return *stream = new Stream{contexts[depth - 1], ++gpu().streams, 0, false}, 0;
@@ -182,6 +182,20 @@ int cuStreamSynchronize(Stream* stream) { return wait_for(named(stream).last_tas
 int cuStreamQuery(Stream* stream) {
   std::lock_guard lock(gpu().mutex);
   return gpu().finished >= named(stream).last_task ? 0 : NOT_READY;
+}
+
+// An event is the number of a task.
+int cuEventCreate(u64** event, unsigned) { return depth ? *event = new u64(0), 0 : INVALID_CONTEXT; }
+int cuEventDestroy_v2(u64* event) { return delete event, 0; }
+
+int cuEventRecord(u64* event, Stream* stream) {
+  std::lock_guard lock(gpu().mutex);
+  return *event = named(stream).last_task, 0;
+}
+
+int cuEventQuery(u64* event) {
+  std::lock_guard lock(gpu().mutex);
+  return gpu().finished >= *event ? 0 : NOT_READY;
 }
 
 int cuStreamBatchMemOp_v2(Stream* stream, u32 count, const WordOp* first, u32) {

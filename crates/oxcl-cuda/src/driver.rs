@@ -7,7 +7,7 @@ use std::sync::OnceLock;
 use libloading::Library;
 use oxcl_core::{Error, Result};
 
-/// A context, module, function or stream.
+/// A context, module, function, stream or event.
 pub(crate) type Handle = *mut c_void;
 
 pub(crate) const NOT_READY: c_int = 600;
@@ -105,7 +105,7 @@ functions! {
     cuModuleGetFunction(*mut Handle, Handle, *const c_char);
     cuFuncGetAttribute(*mut c_int, c_int, Handle);
     cuLaunchKernel(Handle, c_uint, c_uint, c_uint, c_uint, c_uint, c_uint, c_uint, Handle, *mut *mut c_void, *mut *mut c_void);
-    cuStreamCreate(*mut Handle, c_uint);
+    cuStreamCreateWithPriority(*mut Handle, c_uint, c_int);
     cuStreamDestroy_v2(Handle);
     cuStreamGetCtx(Handle, *mut Handle);
     cuStreamGetId(Handle, *mut u64);
@@ -113,6 +113,10 @@ functions! {
     cuStreamQuery(Handle);
     cuStreamSynchronize(Handle);
     cuStreamBatchMemOp_v2(Handle, c_uint, *mut WordOp, c_uint);
+    cuEventCreate(*mut Handle, c_uint);
+    cuEventRecord(Handle, Handle);
+    cuEventQuery(Handle);
+    cuEventDestroy_v2(Handle);
     cuPointerGetAttribute(*mut c_void, c_int, u64);
     cuMemGetInfo_v2(*mut usize, *mut usize);
     cuMemAllocAsync(*mut u64, usize, Handle);

@@ -23,4 +23,4 @@ pub use launch::{
 pub use memory::{Allocation, Pinned};
 pub use scatter::{Pieces, Scatter};
 pub use shareable::Shareable;
-pub use stream::{OwnedStream, Stream, WordOps};
+pub use stream::{Event, OwnedStream, Stream, WordOps};

@@ -10,6 +10,7 @@ use crate::driver::{Handle, NOT_READY, RowCopy, Rows, WordOp, cuda};
 use crate::{Current, Device};
 
 const NON_BLOCKING: c_uint = 1;
+const NO_TIMING: c_uint = 2;
 const WAIT_64: c_int = 4;
 const WRITE_64: c_int = 5;
 const MOST_WORD_OPS: usize = 255;
@@ -157,9 +158,19 @@ pub struct OwnedStream(Stream);
 impl OwnedStream {
     /// A new stream.
     pub fn new(device: &'static Device) -> Result<Self> {
+        Self::with_priority(device, 0)
+    }
+
+    /// A new stream of the highest priority, for work that others' must not hold up.
+    pub fn urgent(device: &'static Device) -> Result<Self> {
+        // The driver takes the nearest priority that it has.
+        Self::with_priority(device, -100)
+    }
+
+    fn with_priority(device: &'static Device, priority: c_int) -> Result<Self> {
         let (_current, mut raw) = (device.enter()?, ptr::null_mut());
         // SAFETY: `raw` is a valid place for the answer.
-        unsafe { cuda!(device.driver, cuStreamCreate(&mut raw, NON_BLOCKING)) }?;
+        unsafe { cuda!(device.driver, cuStreamCreateWithPriority(&mut raw, NON_BLOCKING, priority)) }?;
         Ok(Self(Stream { device, raw }))
     }
 }
@@ -177,6 +188,45 @@ impl Drop for OwnedStream {
         if let Ok(_current) = self.device.enter() {
             // SAFETY: the stream is ours. The driver keeps it until its queued work is done.
             unsafe { (self.device.driver.cuStreamDestroy_v2)(self.raw) };
+        }
+    }
+}
+
+/// A place in a stream.
+#[derive(Debug)]
+pub struct Event {
+    device: &'static Device,
+    raw: Handle,
+}
+
+impl Event {
+    /// The place after all the work that `stream` has now.
+    pub fn after(stream: Stream) -> Result<Self> {
+        let (device, mut raw) = (stream.device, ptr::null_mut());
+        let _current = device.enter()?;
+        // SAFETY: `raw` is a valid place for the answer.
+        unsafe { cuda!(device.driver, cuEventCreate(&mut raw, NO_TIMING)) }?;
+        let event = Self { device, raw };
+        // SAFETY: the event and the stream exist.
+        unsafe { cuda!(device.driver, cuEventRecord(raw, stream.raw)) }.map(|()| event)
+    }
+
+    /// Whether the stream has got there.
+    pub fn is_reached(&self) -> Result<bool> {
+        let _current = self.device.enter()?;
+        // SAFETY: the event exists.
+        match unsafe { (self.device.driver.cuEventQuery)(self.raw) } {
+            NOT_READY => Ok(false),
+            status => self.device.driver.check("cuEventQuery", status).map(|()| true),
+        }
+    }
+}
+
+impl Drop for Event {
+    fn drop(&mut self) {
+        if let Ok(_current) = self.device.enter() {
+            // SAFETY: the event is ours. The driver keeps it until the stream has got there.
+            unsafe { (self.device.driver.cuEventDestroy_v2)(self.raw) };
         }
     }
 }

@@ -1,15 +1,17 @@
 //! What all parts of one communicator share.
 
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::atomic::AtomicU64;
+use std::sync::{Arc, OnceLock};
 
 use oxcl_core::Result;
 use oxcl_core::settings::Config;
+use oxcl_cuda::Device;
 use oxcl_schedule::Topology;
 use oxcl_trace::CallRing;
 use oxcl_transport::{Doorbell, Peers};
 
 use crate::Health;
+use crate::device::Board;
 
 /// What all parts of one communicator share.
 pub struct Context {
@@ -27,8 +29,8 @@ pub struct Context {
     pub transfers: CallRing,
     /// The payload that this rank has sent, in bytes.
     pub bytes_sent: AtomicU64,
-    /// Whether the device has calls to finish, which the ring counts as ended once they are queued.
-    pub device_is_busy: AtomicBool,
+    /// From its first device collective on, its GPU and how far that has come.
+    pub(crate) gpu: OnceLock<(&'static Device, Board)>,
 }
 
 impl Context {
@@ -42,7 +44,7 @@ impl Context {
             collectives: CallRing::default(),
             transfers: CallRing::default(),
             bytes_sent: AtomicU64::new(0),
-            device_is_busy: AtomicBool::new(false),
+            gpu: OnceLock::new(),
         })
     }
 
@@ -50,6 +52,16 @@ impl Context {
     #[inline]
     pub fn rank(&self) -> usize {
         self.peers.rank()
+    }
+
+    /// The GPU that its collectives run on, once one has.
+    pub fn device(&self) -> Option<&'static Device> {
+        self.gpu.get().map(|(device, _)| *device)
+    }
+
+    /// Whether the GPU has calls to finish just now. The ring counts them as ended once they are queued.
+    pub fn device_is_busy(&self) -> bool {
+        self.gpu.get().is_some_and(|(_, board)| board.is_busy())
     }
 
     /// A doorbell that rings when the communicator fails.

@@ -14,7 +14,7 @@ use oxcl_engine::wait::{INTERRUPT_INTERVAL, Patience};
 use oxcl_engine::{Completion, Context};
 use oxcl_trace::Enqueued;
 
-use crate::backend::device::Devices;
+use crate::backend::device::{Devices, device_for, stream_on};
 use crate::builder::Origin;
 use crate::call::{Options, Request, Spec};
 use crate::planner::{Planner, Route};
@@ -276,7 +276,8 @@ impl Dispatcher {
             match memory {
                 Memory::Host => transfers.start(transfer, done),
                 Memory::Device { stream } => {
-                    Devices::transfer(transfers, &self.origin, transfer, stream, done)
+                    let device = device_for([transfer.data.cast_const(); 2], &self.origin)?;
+                    transfers.start_after(stream_on(device, stream), transfer, done)?;
                 }
             }
         }
@@ -295,7 +296,8 @@ impl Dispatcher {
 
     /// Aborts whatever is unfinished and stops the progress thread, without waiting for any peer.
     pub fn shut_down(&self) {
-        if !self.queue.is_idle() || self.transfers.get().is_some_and(|transfers| !transfers.is_idle()) {
+        let is_transferring = self.transfers.get().is_some_and(|transfers| !transfers.is_idle());
+        if !self.queue.is_idle() || is_transferring || self.context.device_is_busy() {
             let reason = "its communicator was dropped with calls unfinished".to_owned();
             self.context.health.report(None, Cause::Aborted { rank: self.context.rank(), reason });
         }

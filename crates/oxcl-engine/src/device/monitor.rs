@@ -105,7 +105,6 @@ pub(super) fn run(shared: Arc<Shared>) {
         // Under the lock, so that whoever adds the next entry sees it.
         let parks = oldest.is_none() && idle_ticks >= IDLE_TICKS;
         shared.parked.store(parks, Relaxed);
-        shared.context.device_is_busy.store(oldest.is_some(), Relaxed);
         drop(state);
 
         if health.has_failed() {

@@ -24,7 +24,7 @@ const TEARDOWN: Duration = Duration::from_secs(2);
 
 /// The timeline's words: first the kernels' [`Status`], then these.
 #[derive(Clone)]
-pub(super) struct Board(Words);
+pub(crate) struct Board(Words);
 
 impl Board {
     /// The last call that the device has finished.
@@ -35,6 +35,8 @@ impl Board {
     const BEATS: usize = 32;
     /// The first call that was unfinished when the host learnt of a failure, or 0.
     const SPOILED: usize = 40;
+    /// The last call that has been queued.
+    const QUEUED: usize = 48;
 
     pub fn status(&self) -> &Status {
         // SAFETY: the page starts with room for it, and it holds only atomics.
@@ -53,6 +55,10 @@ impl Board {
 
     pub fn done(&self) -> u64 {
         self.0.get(Self::DONE).load(SeqCst)
+    }
+
+    pub fn is_busy(&self) -> bool {
+        self.0.get(Self::QUEUED).load(SeqCst) > self.done()
     }
 
     pub fn progress(&self) -> u64 {
@@ -148,7 +154,7 @@ pub struct Timeline {
 impl Timeline {
     /// A timeline with no call yet. It takes no communication.
     pub fn new(context: Arc<Context>, device: &'static Device) -> Result<Self> {
-        let (words, pin) = Words::first(device)?;
+        let (words, pin) = Words::private(device, 8 * (Board::QUEUED + 1))?;
         let (board, state) = (Board(words), State { kept: vec![Box::new(pin)], ..State::default() });
         let shared = Arc::new(Shared {
             context: context.clone(),
@@ -163,6 +169,7 @@ impl Timeline {
             drop(alive);
         })?;
         let (monitor, woken) = (monitor.thread().clone(), monitor.thread().clone());
+        context.gpu.get_or_init(|| (device, board.clone()));
         context.health.on_failure(move || {
             board.stop();
             woken.unpark();
@@ -224,7 +231,7 @@ impl Timeline {
         }
         let number = previous + 1;
         lock(&shared.state).entries.push_back(Entry { number, call, timeout, queued: Instant::now() });
-        shared.context.device_is_busy.store(true, Relaxed);
+        shared.board.0.get(Board::QUEUED).store(number, SeqCst);
         if shared.parked.swap(false, Relaxed) {
             self.monitor.unpark();
         }
@@ -258,14 +265,13 @@ impl Timeline {
     }
 }
 
-/// Calls that are still queued go on under their deadlines, and the monitor frees everything after them.
+/// The monitor frees everything once the streams are past the calls that are still queued.
 impl Drop for Timeline {
     fn drop(&mut self) {
         lock(&self.shared.state).closed = true;
         self.monitor.unpark();
-        let idle = self.last.as_ref().is_none_or(|(last, _)| self.shared.board.done() >= last.number);
         // Otherwise the process might exit while the monitor is inside the driver.
-        if idle || self.shared.context.health.has_failed() {
+        if !self.shared.board.is_busy() || self.shared.context.health.has_failed() {
             _ = self.freed.recv_timeout(TEARDOWN);
         }
     }

@@ -40,9 +40,9 @@ impl Words {
         Ok(words)
     }
 
-    /// The timeline's own page, which the device may use while the pin lives.
-    pub fn first(device: &'static oxcl_cuda::Device) -> Result<(Self, Pinned<Arc<Mapping>>)> {
-        Self::pin(device, Mapping::create(PAGE)?.0, PAGE)
+    /// At least `bytes` bytes that no timeline keeps. The device may use them while the pin lives.
+    pub fn private(device: &'static oxcl_cuda::Device, bytes: usize) -> Result<(Self, Pinned<Arc<Mapping>>)> {
+        Self::pin(device, Mapping::create(bytes.next_multiple_of(PAGE))?.0, bytes)
     }
 
     fn pin(

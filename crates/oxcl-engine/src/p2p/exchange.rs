@@ -6,11 +6,12 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use oxcl_core::{CallKind, Cause, Protocol, Result, Signature};
-use oxcl_trace::{Enqueued, Ticks};
+use oxcl_trace::Ticks;
 use oxcl_transport::{Doorbell, Lane, Link, LinkError, Links, Message};
 
+use super::Direction;
 use super::frame::{Frame, Kind};
-use super::{Direction, Transfer};
+use super::operation::Operation;
 use crate::{Completion, Context, Status};
 
 /// A send of up to this many bytes finishes without waiting for its receive, while the link has room.
@@ -24,74 +25,6 @@ const LAST_WORDS: Duration = Duration::from_millis(100);
 
 /// The call that failed, if it was one in particular, and why.
 pub(super) type Failure = (Option<Signature>, Cause);
-
-pub(super) struct Operation {
-    transfer: Transfer,
-    done: Arc<Completion>,
-    enqueued: Enqueued,
-    /// Since when it has made no progress, counted from the first sleep after it.
-    stalled: Option<Instant>,
-    seq: u64,
-    moved: usize,
-}
-
-impl Operation {
-    pub fn new(transfer: Transfer, done: Arc<Completion>) -> Self {
-        Self { transfer, done, enqueued: Enqueued::now(), stalled: None, seq: 0, moved: 0 }
-    }
-
-    fn bytes(&self) -> usize {
-        self.transfer.count * self.transfer.dtype.size()
-    }
-
-    fn peer(&self) -> Option<usize> {
-        match self.transfer.direction {
-            Direction::To(peer) => Some(peer),
-            Direction::From(peer) => peer,
-        }
-    }
-
-    fn is_send(&self) -> bool {
-        matches!(self.transfer.direction, Direction::To(_))
-    }
-
-    fn wants(&self, peer: usize, tag: u32) -> bool {
-        self.transfer.tag == tag && self.peer().is_none_or(|wanted| wanted == peer)
-    }
-
-    fn frame(&self, kind: Kind) -> Frame {
-        let Transfer { count, dtype, tag, .. } = self.transfer;
-        Frame { kind, seq: self.seq, count: count as u64, dtype, tag }
-    }
-
-    fn signature(&self) -> Signature {
-        let kind = if self.is_send() { CallKind::Send } else { CallKind::Recv };
-        let mut call = Signature::new(kind, self.transfer.dtype, self.transfer.count as u64);
-        (call.seq, call.root) = (self.seq, self.peer().map_or(Signature::ANY_RANK, |peer| peer as u32));
-        call
-    }
-
-    /// The next bytes of a send, at most `most`.
-    fn unsent(&self, most: usize) -> &[u8] {
-        match most.min(self.bytes() - self.moved) {
-            0 => &[],
-            // SAFETY: the range lies within the buffer, which its submitter keeps valid and unchanged.
-            len => unsafe { std::slice::from_raw_parts(self.transfer.data.add(self.moved), len) },
-        }
-    }
-
-    /// Appends to what a receive has got. False if that would overrun its buffer.
-    fn store(&mut self, bytes: Message<'_>) -> bool {
-        let fits = bytes.bytes() <= self.bytes() - self.moved;
-        if fits && bytes.bytes() > 0 {
-            // SAFETY: the range lies within the buffer, which its submitter leaves to us. `copy_to` allows for
-            // a rank that sends to itself from the same buffer.
-            unsafe { bytes.as_ptr().copy_to(self.transfer.data.add(self.moved), bytes.bytes()) };
-            self.moved += bytes.bytes();
-        }
-        fits
-    }
-}
 
 /// The transfers under way with one peer, by what each waits for.
 #[derive(Default)]
@@ -137,7 +70,7 @@ struct Ledger {
     posted: VecDeque<Operation>,
     unmatched: VecDeque<Unmatched>,
     finished: Vec<Operation>,
-    mismatch: Option<Failure>,
+    failure: Option<Failure>,
 }
 
 pub(super) struct Exchange {
@@ -160,46 +93,65 @@ impl Ledger {
         self.posted.remove(self.posted.iter().position(|receive| receive.wants(peer, tag))?)
     }
 
-    /// Joins a receive with its send: `payload` if all of it is here, else an offer.
-    fn pair_up(&mut self, mut receive: Operation, peer: usize, frame: Frame, payload: Option<Message<'_>>) {
+    /// Joins a receive with the send that `frame` announces. `store` fills it, unless that is an offer.
+    fn pair_up(
+        &mut self,
+        mut receive: Operation,
+        peer: usize,
+        frame: Frame,
+        store: impl FnOnce(&mut Operation) -> Result<()>,
+    ) {
         let rank = self.context.rank();
         (receive.transfer.direction, receive.seq) = (Direction::From(Some(peer)), frame.seq);
-        if receive.frame(frame.kind) != frame {
+        let cause = if receive.frame(frame.kind) != frame {
             let mut send = Signature::new(CallKind::Send, frame.dtype, frame.count);
             (send.seq, send.root) = (frame.seq, rank as u32);
-            let call = receive.signature();
-            self.mismatch.get_or_insert((Some(call), Cause::mismatch([(peer, send), (rank, call)])));
-            self.posted.push_back(receive);
-        } else if let Some(payload) = payload {
-            receive.store(payload);
-            self.finished.push(receive);
+            Cause::mismatch([(peer, send), (rank, receive.signature())])
+        } else if frame.kind == Kind::Offer {
+            return self.pairs.entry(peer).or_default().unannounced.push_back(receive);
+        } else if let Err(error) = store(&mut receive) {
+            Cause::broken(rank, error)
         } else {
-            self.pairs.entry(peer).or_default().unannounced.push_back(receive);
-        }
+            return self.finished.push(receive);
+        };
+        self.failure.get_or_insert((Some(receive.signature()), cause));
+        self.posted.push_back(receive);
     }
 
     fn claim(&mut self, receive: Operation, Unmatched { peer, frame, content }: Unmatched) {
         match content {
-            Content::Whole(bytes) => self.pair_up(receive, peer, frame, Some(Message::new([0; 3], &bytes))),
-            Content::Offered => self.pair_up(receive, peer, frame, None),
-            Content::Own(send) => {
-                self.pair_up(receive, peer, frame, Some(Message::new([0; 3], send.unsent(usize::MAX))));
-                self.finished.push(send);
+            Content::Whole(bytes) => {
+                self.pair_up(receive, peer, frame, |into| into.store(Message::new([0; 3], &bytes)).map(drop))
+            }
+            Content::Offered => self.pair_up(receive, peer, frame, |_| Ok(())),
+            Content::Own(mut send) => {
+                self.pair_up(receive, peer, frame, |into| into.store_own(&mut send));
+                match send.left() {
+                    0 => self.finished.push(send),
+                    // It fails along with its receive.
+                    _ => self.unmatched.push_back(Unmatched { peer, frame, content: Content::Own(send) }),
+                }
             }
         }
     }
 
-    fn send_to_self(&mut self, send: Operation) {
+    fn send_to_self(&mut self, mut send: Operation) {
         let (peer, frame) = (self.context.rank(), send.frame(Kind::Whole));
         if let Some(receive) = self.take_receive(peer, frame.tag) {
             return self.claim(receive, Unmatched { peer, frame, content: Content::Own(send) });
         }
-        let content = if send.bytes() <= EAGER_BYTES && self.unmatched.len() < MOST_UNMATCHED {
-            let copy = send.unsent(EAGER_BYTES).to_vec();
-            self.finished.push(send);
-            Content::Whole(copy)
-        } else {
-            Content::Own(send)
+        let eager = send.left() <= EAGER_BYTES && self.unmatched.len() < MOST_UNMATCHED;
+        let content = match eager.then(|| send.unsent(EAGER_BYTES).map(<[u8]>::to_vec)) {
+            Some(Ok(copy)) => {
+                send.advance(copy.len());
+                self.finished.push(send);
+                Content::Whole(copy)
+            }
+            Some(Err(error)) => {
+                self.failure.get_or_insert((Some(send.signature()), Cause::broken(peer, error)));
+                Content::Own(send)
+            }
+            None => Content::Own(send),
         };
         self.unmatched.push_back(Unmatched { peer, frame, content });
     }
@@ -215,13 +167,11 @@ impl Ledger {
             Kind::Chunk => {
                 let Pair { receiving, moved, .. } = self.pairs.get_mut(&peer).ok_or(malformed.clone())?;
                 *moved = true;
-                if !receiving
-                    .front_mut()
-                    .is_some_and(|receive| receive.seq == frame.seq && receive.store(message))
-                {
+                let receive = receiving.front_mut().filter(|receive| receive.seq == frame.seq);
+                if !receive.map_or(Ok(false), |receive| receive.store(message))? {
                     return Err(malformed);
                 }
-                self.finished.extend(receiving.pop_front_if(|receive| receive.moved == receive.bytes()));
+                self.finished.extend(receiving.pop_front_if(|receive| receive.left() == 0));
             }
             Kind::Whole | Kind::Offer => {
                 let whole = frame.kind == Kind::Whole;
@@ -234,7 +184,7 @@ impl Ledger {
                     return Err(malformed);
                 }
                 if let Some(receive) = self.take_receive(peer, frame.tag) {
-                    self.pair_up(receive, peer, frame, whole.then_some(message));
+                    self.pair_up(receive, peer, frame, |into| into.store(message).map(drop));
                 } else if self.unmatched.len() < MOST_UNMATCHED {
                     let content = if whole { Content::Whole(message.to_vec()) } else { Content::Offered };
                     self.unmatched.push_back(Unmatched { peer, frame, content });
@@ -253,18 +203,21 @@ impl Ledger {
         let (mut progress, mut sent) = (false, 0);
         while let Some(mut next) = pair.unannounced.pop_front() {
             let kind = match next.is_send() {
-                true if next.bytes() <= EAGER_BYTES => Kind::Whole,
+                true if next.left() <= EAGER_BYTES => Kind::Whole,
                 true => Kind::Offer,
                 false => Kind::Accept,
             };
-            let payload = next.unsent(if kind == Kind::Whole { EAGER_BYTES } else { 0 });
-            let taken = link.try_send(next.frame(kind).encode(), payload, Protocol::Simple);
+            let len = if kind == Kind::Whole { next.left() } else { 0 };
+            let header = next.frame(kind).encode();
+            let payload = next.unsent(len).map_err(LinkError::from);
+            let taken = payload.and_then(|payload| link.try_send(header, payload, Protocol::Simple));
             if !matches!(taken, Ok(true)) {
                 pair.unannounced.push_front(next);
                 taken?;
                 break;
             }
-            (progress, sent, next.stalled) = (true, sent + payload.len(), None);
+            next.advance(len);
+            (progress, sent, next.stalled) = (true, sent + len, None);
             match kind {
                 Kind::Offer => _ = pair.offered.insert(next.seq, next),
                 Kind::Accept => pair.receiving.push_back(next),
@@ -273,13 +226,15 @@ impl Ledger {
         }
         for _ in 0..BURST {
             let Some(send) = pair.sending.front_mut() else { break };
-            let chunk = send.unsent(self.context.peers.max_payload());
-            if !link.try_send(send.frame(Kind::Chunk).encode(), chunk, Protocol::Simple)? {
+            let header = send.frame(Kind::Chunk).encode();
+            let chunk = send.unsent(self.context.peers.max_payload())?;
+            if !link.try_send(header, chunk, Protocol::Simple)? {
                 break;
             }
-            (progress, pair.moved, sent, send.moved) =
-                (true, true, sent + chunk.len(), send.moved + chunk.len());
-            pair.unflushed.extend(pair.sending.pop_front_if(|send| send.moved == send.bytes()));
+            let len = chunk.len();
+            send.advance(len);
+            (progress, pair.moved, sent) = (true, true, sent + len);
+            pair.unflushed.extend(pair.sending.pop_front_if(|send| send.left() == 0));
         }
         self.context.bytes_sent.fetch_add(sent as u64, Relaxed);
         if link.flush()? {
@@ -318,7 +273,7 @@ impl Exchange {
     pub fn new(context: Arc<Context>, doorbell: Arc<Doorbell>) -> Self {
         let links = Links::new(&context.peers, Lane::PointToPoint, doorbell);
         let (pairs, numbers, posted, unmatched, finished) = Default::default();
-        let ledger = Ledger { context, pairs, numbers, posted, unmatched, finished, mismatch: None };
+        let ledger = Ledger { context, pairs, numbers, posted, unmatched, finished, failure: None };
         Self { links, ledger, turn: Vec::new() }
     }
 
@@ -366,7 +321,7 @@ impl Exchange {
                 call => return Err((call, error.blame(ledger.context.rank(), peer))),
             }
         }
-        ledger.mismatch.take().map_or(Ok(progress || !ledger.finished.is_empty()), Err)
+        ledger.failure.take().map_or(Ok(progress || !ledger.finished.is_empty()), Err)
     }
 
     /// Sleeps for at most `nap`, or fails if a transfer has waited too long.

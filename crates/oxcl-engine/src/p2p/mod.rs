@@ -1,4 +1,4 @@
-//! Sends and receives on host memory.
+//! Sends and receives of host or device memory.
 //!
 //! They have links of their own, so they and collectives never hold each other up. Whichever thread waits
 //! drives all of them; while none does, a thread of the library takes over.
@@ -7,18 +7,22 @@
 
 mod exchange;
 mod frame;
+mod operation;
 
 use std::sync::atomic::Ordering::{Acquire, Release, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::thread::JoinHandle;
 
-use oxcl_core::{DataType, Result, lock};
+use oxcl_core::{CallKind, DataType, Result, Signature, lock};
+use oxcl_cuda::Stream;
 use oxcl_transport::Doorbell;
 use smallvec::SmallVec;
 
 pub use self::exchange::{EAGER_BYTES, MOST_UNMATCHED};
-use self::exchange::{Exchange, Failure, Operation};
+use self::exchange::{Exchange, Failure};
+use self::operation::Operation;
+use crate::device::{Relay, catch_up};
 use crate::wait::{INTERRUPT_INTERVAL, Patience, Waiter};
 use crate::{Completion, Context, Status};
 
@@ -46,6 +50,26 @@ pub struct Transfer {
     pub dtype: DataType,
     /// How long to wait.
     pub patience: Patience,
+}
+
+impl Transfer {
+    fn bytes(&self) -> usize {
+        self.count * self.dtype.size()
+    }
+
+    fn peer(&self) -> Option<usize> {
+        match self.direction {
+            Direction::To(peer) => Some(peer),
+            Direction::From(peer) => peer,
+        }
+    }
+
+    fn signature(&self, seq: u64) -> Signature {
+        let kind = if matches!(self.direction, Direction::To(_)) { CallKind::Send } else { CallKind::Recv };
+        let mut call = Signature::new(kind, self.dtype, self.count as u64);
+        (call.seq, call.root) = (seq, self.peer().map_or(Signature::ANY_RANK, |peer| peer as u32));
+        call
+    }
 }
 
 // SAFETY: whoever submits a transfer gives up its buffer until the transfer completes.
@@ -79,9 +103,9 @@ pub struct PointToPoint {
 }
 
 impl Shared {
-    fn post(&self, transfer: Transfer, done: Arc<Completion>) {
+    fn post(&self, operation: Operation) {
         self.outstanding.fetch_add(1, SeqCst);
-        lock(&self.inbox).operations.push(Operation::new(transfer, done));
+        lock(&self.inbox).operations.push(operation);
         self.has_mail.store(true, Release);
     }
 
@@ -174,8 +198,30 @@ impl PointToPoint {
     /// Its buffer is host memory that stays valid, and that nothing else writes (or, for a receive, reads),
     /// until `done` has finished.
     pub unsafe fn start(&self, transfer: Transfer, done: Arc<Completion>) {
-        self.shared.post(transfer, done);
+        self.shared.post(Operation::new(transfer, None, done));
         self.shared.delegate();
+    }
+
+    /// Waits for the work that `stream` has now, and then starts `transfer`. After an error, it has not begun.
+    ///
+    /// # Safety
+    /// As for [`PointToPoint::start`], but the buffer is memory of the stream's device.
+    pub unsafe fn start_after(
+        &self,
+        stream: Stream,
+        transfer: Transfer,
+        done: Arc<Completion>,
+    ) -> Result<()> {
+        let (context, Transfer { data, patience, .. }) = (&self.shared.context, transfer);
+        catch_up(context, stream, &patience)
+            .map_err(|cause| context.health.fail(Some(transfer.signature(0)), cause))?;
+        // SAFETY: the caller's promise. An operation drops its relay before `done` is finished.
+        let relay = unsafe {
+            Relay::new(context.clone(), stream.device(), data as u64, transfer.bytes(), patience.timeout)
+        };
+        self.shared.post(Operation::new(transfer, Some(Box::new(relay)), done));
+        self.shared.delegate();
+        Ok(())
     }
 
     /// Runs `transfers` together, on this thread unless another is driving. Returns their statuses in order.
@@ -185,7 +231,10 @@ impl PointToPoint {
     pub unsafe fn run(&self, transfers: &[Transfer]) -> Result<SmallVec<[Status; 2]>> {
         let Some(&Transfer { patience, .. }) = transfers.first() else { return Ok(SmallVec::new()) };
         let all: SmallVec<[_; 2]> = transfers.iter().map(|_| Completion::new()).collect();
-        transfers.iter().zip(&all).for_each(|(transfer, done)| self.shared.post(*transfer, done.clone()));
+        transfers
+            .iter()
+            .zip(&all)
+            .for_each(|(transfer, done)| self.shared.post(Operation::new(*transfer, None, done.clone())));
         let (shared, unfinished) = (&*self.shared, || all.iter().find(|done| done.poll(None).is_none()));
         while let Some(done) = unfinished() {
             if let Ok(exchange) = shared.exchange.try_lock() {

@@ -2,7 +2,6 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use oxcl_core::{CallKind, Cause, Signature, lock, settings};
@@ -277,7 +276,7 @@ impl Patrol {
         // No rank finishes a call without a root before all have begun it.
         let doomed = newest.index >= horizon && !newest.call.kind.has_root();
         // A device, or NCCL, would wait for ever.
-        let stuck = (self.context.device_is_busy.load(Relaxed)
+        let stuck = (self.context.device_is_busy()
             || newest.call.device && self.ring().is_running(newest.index))
             && self.first_death.is_some_and(|at| self.now - at >= DEVICE_GRACE);
         let absent = self.board.gone.iter().find(|(_, fate)| fate.position().is_none());
@@ -360,7 +359,7 @@ impl Patrol {
     fn say_goodbye(mut self, leaving: Leaving) {
         self.context.health.stop_waiting();
         let position = Position::latest(self.ring(), LAST_CALLS);
-        let unfinished = position.running || self.context.device_is_busy.load(Relaxed);
+        let unfinished = position.running || self.context.device_is_busy();
         let fate = match leaving {
             Leaving::Exited if unfinished && !self.context.health.has_failed() => Fate::Died,
             _ => Fate::Left { closed: leaving == Leaving::Closed, position },

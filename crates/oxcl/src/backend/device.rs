@@ -1,14 +1,11 @@
 //! Routes calls on device memory to `native` or `nccl`, and sets each up inside the first call that needs it.
 
-mod transfer;
-
 use std::path::Path;
 use std::sync::Arc;
 
 use oxcl_core::settings::{self, Config};
 use oxcl_cuda::{Device, Stream};
 use oxcl_engine::device::{DeviceExecutor, Gathering, Sites, Timeline};
-use oxcl_engine::p2p::{PointToPoint, Transfer};
 use oxcl_engine::wait::Patience;
 use oxcl_engine::{Completion, Context, Work};
 use oxcl_nccl_sys::Nccl;
@@ -17,7 +14,7 @@ use super::Runner;
 use super::nccl::{self, NcclBackend};
 use crate::builder::Origin;
 use crate::call::Request;
-use crate::{Backend, Cause, Error, Memory, Result};
+use crate::{Backend, CallKind, Cause, Error, Memory, Result};
 
 pub(super) fn load_nccl(config: &Config) -> Result<&'static Nccl> {
     let path = config.get(&settings::NCCL_LIBRARY);
@@ -78,7 +75,13 @@ impl Devices {
 
     /// Refuses a device call that this rank cannot make, before it is numbered. Any thread may ask.
     pub fn check(context: &Context, origin: &Origin, request: &Request<'_>) -> Result<()> {
+        let is_transfer = matches!(request.spec.kind, CallKind::Send | CallKind::Recv);
         if request.spec.options.backend == Some(Backend::Nccl) {
+            if is_transfer {
+                return Err(Error::invalid(
+                    "the nccl backend takes no sends or receives; use auto or native",
+                ));
+            }
             load_nccl(&context.config)?;
         }
         let Memory::Device { stream } = request.input.memory else { return Device::count().map(drop) };
@@ -105,6 +108,13 @@ impl Devices {
                 )));
             }
         }
+        if let (Some(found), Some(own), false) = (found, context.device(), is_transfer)
+            && found.ordinal() != own.ordinal()
+        {
+            return Err(Error::invalid(format!(
+                "the buffers are on {found:?}, but this communicator's collectives run on {own:?}"
+            )));
+        }
         let addresses = [request.input.data.cast_const(), request.output.data];
         let device = found.map_or_else(|| device_for(addresses, origin), Ok)?;
         // SAFETY: whoever made the buffer vouches for its stream.
@@ -126,6 +136,7 @@ impl Devices {
                 gpu.insert(Gpu { sites, native: None, nccl: None, abilities: None, routed, timeline })
             }
         };
+        // `check` cannot know the GPU while another thread makes the first call.
         let own = gpu.timeline.device();
         let address = addresses.into_iter().find(|address| !address.is_null());
         let holder =
@@ -151,24 +162,6 @@ impl Devices {
             Some(last) => last.wait(patience).or_else(|_| self.context.health.check()),
             None => Ok(()),
         }
-    }
-
-    /// Starts a send or receive of device memory once `stream` has caught up, and finishes `done`.
-    ///
-    /// # Safety
-    /// The buffer is as [`RawBuffer::new`](crate::RawBuffer::new) requires, until `done` has finished.
-    pub unsafe fn transfer(
-        transfers: &Arc<PointToPoint>,
-        origin: &Origin,
-        transfer: Transfer,
-        stream: usize,
-        done: Arc<Completion>,
-    ) {
-        let started = device_for([transfer.data.cast_const(); 2], origin).and_then(|device| {
-            // SAFETY: the caller vouches for the buffer and its stream.
-            unsafe { transfer::start(transfers, transfer, stream_on(device, stream), done.clone()) }
-        });
-        started.unwrap_or_else(|error| done.finish(Err(error)));
     }
 }
 

@@ -5,11 +5,13 @@ use std::sync::Barrier;
 use std::time::Duration;
 
 use oxcl::cuda::{self, DeviceBuffer, Stream};
-use oxcl::{Call, Communicator, Error, ReduceOp};
+use oxcl::{Algorithm, Call, Communicator, Error, ReduceOp};
 use oxcl_cuda::Device;
 use oxcl_testkit::Suite;
 
 use crate::{GPU, add, has_gpu, has_real_gpu, native, nccl, on_threads};
+
+const PAT_AVERAGE: &str = "NCCL_REDUCESCATTER_PAT_AVG_ENABLE";
 
 /// Each call doubles what the last one left, though they alternate between two streams and nothing waits.
 fn calls_on_two_streams_keep_their_order(comm: &Communicator) {
@@ -76,25 +78,44 @@ fn cuda_starts_late_and_no_context_stays_current(comm: &Communicator) {
     assert!(Device::in_use().unwrap().is_none());
 }
 
-fn sends_follow_their_stream(comm: &Communicator) {
-    let (stream, peer) = (Stream::for_rank(comm).unwrap(), 1 - comm.rank());
-    for len in [0, 5, 1 << 20] {
-        let values: Vec<_> = (0..len as i32).collect();
-        let mut data = DeviceBuffer::from_slice(&stream, &values).unwrap();
-        let received = comm.start(Call::recv_any(DeviceBuffer::<i32>::zeroed(&stream, len).unwrap(), 3));
+/// Calls of a communicator and of two made from it take turns on one stream.
+fn split_and_subgroup(_: &str) {
+    let comm = Communicator::from_env().unwrap();
+    let (stream, rank) = (Stream::for_rank(&comm).unwrap(), comm.rank());
+    let half = comm.split(Some(rank as u32 % 2), -(rank as i64)).unwrap().unwrap();
+    let three = (rank != 2).then(|| comm.subgroup(&[3, 0, 1]).unwrap());
+    for len in [3, 1 << 19] {
+        let mut data = DeviceBuffer::from_slice(&stream, &vec![1u32 << rank; len]).unwrap();
+        half.all_reduce(&mut data, ReduceOp::Sum).unwrap();
+        assert!(data.to_vec().unwrap() == vec![[5, 10][rank % 2]; len]);
+        three.iter().for_each(|three| three.broadcast(&mut data, 0).unwrap());
         comm.all_reduce(&mut data, ReduceOp::Sum).unwrap();
-        comm.send(&data, peer, 3).unwrap();
-        let (received, status) = received.wait();
-        let doubled: Vec<_> = values.iter().map(|value| 2 * value).collect();
-        assert_eq!((status.unwrap().source, received.to_vec().unwrap() == doubled), (Some(peer), true));
-        // A device buffer can meet a host buffer.
-        if comm.rank() == 0 {
-            comm.send(&values, 1, 4).unwrap();
-        } else {
-            comm.recv(&mut data, 0, 4).unwrap();
-            assert!(data.to_vec().unwrap() == values);
-        }
+        assert!(data.to_vec().unwrap() == vec![35; len]);
     }
+    three.into_iter().chain([half, comm]).for_each(|comm| comm.close().unwrap());
+}
+
+fn pat_average(hint: &str) {
+    const LEN: usize = 100_000;
+    let asked = !hint.is_empty() || std::env::var(PAT_AVERAGE).unwrap() == "1";
+    if !hint.is_empty() {
+        oxcl::hints::set("ncclx.comm.algo_reducescatter", hint).unwrap();
+    }
+    let comm = Communicator::from_env().unwrap();
+    let (stream, rank, ranks) = (Stream::for_rank(&comm).unwrap(), comm.rank(), comm.world_size());
+    // Dividing any part of these sums early would change the result.
+    let value = |rank: usize, at: usize| (at % 23) as i32 - 13 + (rank * rank) as i32;
+    let values: Vec<_> = (0..ranks * LEN).map(|at| value(rank, at)).collect();
+    let input = DeviceBuffer::from_slice(&stream, &values).unwrap();
+    let mut output = DeviceBuffer::<i32>::zeroed(&stream, LEN).unwrap();
+    let mut uses_pat = |op, divisor: i32| {
+        comm.run(Call::reduce_scatter(&input, &mut output, op)).unwrap();
+        let sum = |at| (0..ranks).map(|from| value(from, rank * LEN + at)).sum::<i32>();
+        assert!(output.to_vec().unwrap().into_iter().eq((0..LEN).map(|at| sum(at) / divisor)));
+        comm.recent_calls().last().unwrap().call.algorithm == Some(Algorithm::Pat)
+    };
+    assert_eq!([uses_pat(ReduceOp::Avg, ranks as i32), uses_pat(ReduceOp::Sum, 1)], [asked, false]);
+    comm.close().unwrap();
 }
 
 /// The root's process has ended by the time that the other rank reads its device memory.
@@ -171,7 +192,6 @@ pub fn register(suite: &mut Suite) {
         ("calls_on_two_streams_keep_their_order", calls_on_two_streams_keep_their_order as fn(&Communicator)),
         ("bad_buffers_are_refused", bad_buffers_are_refused),
         ("cuda_starts_late_and_no_context_stays_current", cuda_starts_late_and_no_context_stays_current),
-        ("sends_follow_their_stream", sends_follow_their_stream),
     ];
     for (name, rank) in pairs {
         suite.scenario(name, |_| {
@@ -182,6 +202,15 @@ pub fn register(suite: &mut Suite) {
         add(suite, name, has_gpu, move || drop(native(name, 2).run()));
     }
     add(suite, format!("{}::nccl", pairs[0].0), crate::has_nccl, move || drop(nccl(pairs[0].0, 2).run()));
+    suite.scenario("split", split_and_subgroup);
+    add(suite, "split_and_subgroup", has_gpu, || drop(native("split", 4).run()));
+    add(suite, "split_and_subgroup::nccl", crate::has_nccl, || drop(nccl("split", 4).run()));
+    suite.scenario("pat average", pat_average);
+    for (name, variable, hint) in [("off", 0, ""), ("by_variable", 1, ""), ("by_hint", 0, "avg:patavg")] {
+        let job =
+            native("pat average", 3).env(PAT_AVERAGE, variable).argument(hint).env("OXCL_ALGORITHM", "ring");
+        add(suite, format!("pat_average::{name}"), has_gpu, || drop(job.run()));
+    }
     suite.scenario("owner leaves", memory_outlives_its_owner);
     add(suite, "memory_outlives_its_owner", has_gpu, || drop(native("owner leaves", 2).run()));
     suite.scenario("past four gibibytes", past_four_gibibytes);

@@ -129,17 +129,71 @@ fn abort(_: &str) {
     assert_eq!(rank.aftermath(), Cause::Aborted { rank: 0, reason: "enough".to_owned() });
 }
 
-/// The call goes on under its deadline after its communicator is dropped, so the stream does not stay stuck.
+/// Rank 0 leaves with a call queued. That frees its stream, and rank 1 hears why.
 fn dropped(_: &str) {
     let mut rank = Rank::new();
     if rank.comm.rank() == 1 {
-        stall();
+        rank.comm.run(Call::send(&[0u8], 0, 0).backend(Backend::Native)).unwrap();
+        while rank.comm.check().is_ok() {
+            std::thread::sleep(Duration::from_millis(10));
+        }
+        return assert_is_the_drop(rank.comm.close().unwrap_err().cause().unwrap());
     }
-    rank.comm
-        .run(Call::all_reduce_into(&rank.input, &mut rank.output, ReduceOp::Sum).timeout(SHORT))
-        .unwrap();
+    rank.comm.run(Call::recv(&mut [0u8], 1, 0).backend(Backend::Native)).unwrap();
+    rank.comm.all_reduce_into(&rank.input, &mut rank.output, ReduceOp::Sum).unwrap();
     drop((rank.comm, rank.input));
     assert!(rank.output.to_vec().unwrap().iter().all(|value| rank.on_nccl || value.is_nan()));
+}
+
+fn assert_is_the_drop(cause: &Cause) {
+    assert!(matches!(cause, Cause::Aborted { rank: 0, reason } if reason.contains("dropped")), "{cause:?}");
+}
+
+/// Both ranks have queued the call, and rank 0 ends before its stream has got there.
+fn deserted(how: &str) {
+    let mut rank = Rank::new();
+    let other = rank.comm.subgroup(&[0, 1]).unwrap();
+    let mut byte = DeviceBuffer::<u8>::zeroed(&rank.stream, 1).unwrap();
+    other.all_reduce(&mut byte, ReduceOp::Sum).and_then(|()| other.barrier()).unwrap();
+    if rank.comm.rank() == 1 {
+        rank.comm.all_reduce_into(&rank.input, &mut rank.output, ReduceOp::Sum).unwrap();
+        other.send(&[0u8], 0, 0).unwrap();
+        let cause = rank.aftermath();
+        return if how == "exits" {
+            assert_eq!(cause, Cause::Dead { ranks: vec![0] })
+        } else {
+            assert_is_the_drop(&cause)
+        };
+    }
+    // Rank 1 never joins this call, so it holds up the stream.
+    other.all_reduce(&mut byte, ReduceOp::Sum).unwrap();
+    rank.comm.all_reduce_into(&rank.input, &mut rank.output, ReduceOp::Sum).unwrap();
+    other.recv(&mut [0u8], 1, 0).unwrap();
+    if how == "exits" {
+        std::process::exit(0);
+    }
+    drop(rank.comm);
+}
+
+/// Rank 0 leaves as soon as its stream has finished, which is no failure.
+fn finished(how: &str) {
+    let mut rank = Rank::new();
+    let mut first = [std::process::id()];
+    rank.comm.broadcast(&mut first, 0).unwrap();
+    rank.comm.all_reduce_into(&rank.input, &mut rank.output, ReduceOp::Sum).unwrap();
+    rank.stream.synchronize().unwrap();
+    match (rank.comm.rank(), how) {
+        (0, "exits") => std::process::exit(0),
+        (0, _) => return drop(rank.comm),
+        _ => {}
+    }
+    while std::fs::exists(format!("/proc/{}", first[0])).unwrap() {
+        std::thread::sleep(Duration::from_millis(10));
+    }
+    // A death would fail `check` after a second.
+    std::thread::sleep(SHORT);
+    assert_eq!(rank.output.to_vec().unwrap(), [2.0; LEN]);
+    rank.comm.check().and_then(|()| rank.comm.close()).unwrap();
 }
 
 /// Runs until all ranks but rank 1 have succeeded.
@@ -172,9 +226,16 @@ pub fn register(suite: &mut Suite) {
                 _ => (native(name, ranks).env("OXCL_DEVICE_PATH", path), has_gpu),
             };
             add(suite, format!("faults::{name}::{path}"), needs, move || match name {
-                "mismatch" => drop(job.deadline(Duration::from_secs(100)).run()),
+                "mismatch" | "dropped" => drop(job.deadline(Duration::from_secs(100)).run()),
                 _ => all_but_rank_1(job, ranks, name == "death"),
             });
+        }
+    }
+    for (name, scenario) in [("deserted", deserted as fn(&str)), ("finished", finished)] {
+        suite.scenario(name, scenario);
+        for (how, path) in ["drops", "exits"].into_iter().flat_map(|how| [(how, "kernels"), (how, "host")]) {
+            let job = native(name, 2).argument(how).env("OXCL_DEVICE_PATH", path);
+            add(suite, format!("faults::{name}::{how}::{path}"), has_gpu, || drop(job.run()));
         }
     }
 }

@@ -10,6 +10,7 @@ mod faults;
 mod routing;
 #[path = "../sparse/device.rs"]
 mod sparse;
+mod transfers;
 
 use std::sync::RwLock;
 
@@ -119,5 +120,6 @@ fn main() {
     faults::register(&mut suite);
     routing::register(&mut suite);
     sparse::register(&mut suite);
+    transfers::register(&mut suite);
     suite.run()
 }

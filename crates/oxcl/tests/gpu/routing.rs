@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use oxcl::cuda::{DeviceBuffer, Stream};
-use oxcl::{Call, Communicator, ReduceOp};
+use oxcl::{Algorithm, Backend, Call, Cause, Communicator, Error, ReduceOp};
 use oxcl_testkit::{Job, Suite};
 
 use crate::add;
@@ -29,17 +29,81 @@ fn two_calls(timeout: &str) {
     comm.close().unwrap();
 }
 
+/// Prints the backend of a sum with no algorithm named, and then with one.
+fn named_algorithm(_: &str) {
+    let comm = Communicator::from_env().unwrap();
+    let stream = Stream::for_rank(&comm).unwrap();
+    let [mut unused, mut data] = [(); 2].map(|()| DeviceBuffer::from_slice(&stream, &[1i32; 4]).unwrap());
+    comm.all_reduce(&mut unused, ReduceOp::Sum).unwrap();
+    comm.run(Call::all_reduce(&mut data, ReduceOp::Sum).algorithm(Algorithm::Ring)).unwrap();
+    assert_eq!(data.to_vec().unwrap(), [2; 4]);
+    let calls = comm.recent_calls();
+    assert_eq!(calls[1].call.algorithm, Some(Algorithm::Ring));
+    println!("{} {}", calls[0].call.backend, calls[1].call.backend);
+    comm.close().unwrap();
+}
+
+/// Prints the error of a call for which the ranks name different backends, before or after both are set up.
+fn different_backends(when: &str) {
+    let comm = Communicator::from_env().unwrap();
+    let mut data = DeviceBuffer::from_slice(&Stream::for_rank(&comm).unwrap(), &[1i32; 4]).unwrap();
+    let backends = [Backend::Native, Backend::Nccl];
+    let mut sum = |backend| comm.run(Call::all_reduce(&mut data, ReduceOp::Sum).backend(backend));
+    if when == "later" {
+        backends.into_iter().for_each(|backend| _ = sum(backend).unwrap());
+    }
+    _ = sum(backends[comm.rank()]);
+    // NCCL may finish the call first.
+    while comm.check().is_ok() {
+        std::thread::sleep(Duration::from_millis(10));
+    }
+    let error = comm.close().unwrap_err();
+    assert!(matches!(error.cause(), Some(Cause::Mismatch { .. })), "{error}");
+    println!("{error}");
+}
+
+/// Prints the refusal of a collective on a second GPU, after which the communicator still works.
+fn second_gpu(_: &str) {
+    let comm = Communicator::from_env().unwrap();
+    let [mut own, mut other] =
+        [comm.rank(), 2].map(|gpu| DeviceBuffer::from_slice(&Stream::new(gpu).unwrap(), &[1u8]).unwrap());
+    comm.all_reduce(&mut own, ReduceOp::BitOr).unwrap();
+    let outcome = comm.all_reduce(&mut other, ReduceOp::Sum);
+    let Err(Error::InvalidArgument { message }) = outcome else { panic!("{outcome:?}") };
+    println!("{message}");
+    comm.run(Call::all_reduce(&mut own, ReduceOp::Sum).backend(Backend::Native)).unwrap();
+    comm.send(&own, comm.rank(), 0).and_then(|()| comm.recv(&mut other, comm.rank(), 0)).unwrap();
+    assert_eq!(other.to_vec().unwrap(), [2]);
+    comm.close().unwrap();
+}
+
 fn job(gpus: usize) -> Job {
-    let job = Job::new("two calls", 2).argument(60).env("EMULATED_GPUS", gpus);
+    job_of("two calls", gpus).argument(60)
+}
+
+fn job_of(scenario: &str, gpus: usize) -> Job {
+    let job = Job::new(scenario, 2).env("EMULATED_GPUS", gpus);
     job.env("OXCL_NCCL_LIBRARY", fake().unwrap_or_default())
 }
 
 pub fn register(suite: &mut Suite) {
     suite.scenario("two calls", two_calls);
+    suite.scenario("named algorithm", named_algorithm);
+    suite.scenario("different backends", different_backends);
+    suite.scenario("second gpu", second_gpu);
     let on_rank_1 = |mode| job(2).env_by_rank("FAKE_NCCL", |rank| if rank == 1 { mode } else { "" });
     let everywhere = |mode| job(2).env("FAKE_NCCL", mode);
     let cases = [
         ("a_gpu_each_goes_to_nccl", job(2), "nccl native"),
+        ("a_named_algorithm_does_not", job_of("named algorithm", 2), "nccl native"),
+        ("nor_one_in_a_variable", job(2).env("OXCL_ALGORITHM", "ring"), "native native"),
+        ("backends_differ_at_first", job_of("different backends", 2), "nccl"),
+        ("backends_differ_later", job_of("different backends", 2).argument("later"), "nccl"),
+        (
+            "a_second_gpu_is_refused",
+            job_of("second gpu", 3),
+            "on GPU 2, but this communicator's collectives run on GPU 1",
+        ),
         ("a_shared_gpu_does_not", job(1), "native native"),
         ("nor_does_a_job_where_one_rank_lacks_it", on_rank_1("old"), "native native"),
         (

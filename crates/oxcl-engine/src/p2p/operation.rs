@@ -1,0 +1,106 @@
+//! One send or receive under way, and the only place that touches its buffer.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use oxcl_core::{Result, Signature};
+use oxcl_trace::Enqueued;
+use oxcl_transport::Message;
+
+use super::frame::{Frame, Kind};
+use super::{Direction, Transfer};
+use crate::Completion;
+use crate::device::Relay;
+
+pub(super) struct Operation {
+    pub transfer: Transfer,
+    pub done: Arc<Completion>,
+    pub enqueued: Enqueued,
+    /// Since when it has made no progress, counted from the first sleep after it.
+    pub stalled: Option<Instant>,
+    pub seq: u64,
+    moved: usize,
+    /// The way to a buffer in device memory.
+    relay: Option<Box<Relay>>,
+}
+
+impl Operation {
+    pub fn new(transfer: Transfer, relay: Option<Box<Relay>>, done: Arc<Completion>) -> Self {
+        Self { transfer, done, enqueued: Enqueued::now(), stalled: None, seq: 0, moved: 0, relay }
+    }
+
+    /// The bytes that have yet to be sent or stored.
+    pub fn left(&self) -> usize {
+        self.transfer.bytes() - self.moved
+    }
+
+    pub fn peer(&self) -> Option<usize> {
+        self.transfer.peer()
+    }
+
+    pub fn is_send(&self) -> bool {
+        matches!(self.transfer.direction, Direction::To(_))
+    }
+
+    pub fn wants(&self, peer: usize, tag: u32) -> bool {
+        self.transfer.tag == tag && self.peer().is_none_or(|wanted| wanted == peer)
+    }
+
+    pub fn frame(&self, kind: Kind) -> Frame {
+        let Transfer { count, dtype, tag, .. } = self.transfer;
+        Frame { kind, seq: self.seq, count: count as u64, dtype, tag }
+    }
+
+    pub fn signature(&self) -> Signature {
+        self.transfer.signature(self.seq)
+    }
+
+    /// The next bytes of a send, at most `most`. Those of a small send come all at once.
+    #[inline]
+    pub fn unsent(&mut self, most: usize) -> Result<&[u8]> {
+        match (most.min(self.left()), &mut self.relay) {
+            (0, _) => Ok(&[]),
+            (len, Some(relay)) => relay.read(self.moved).map(|bytes| &bytes[..len.min(bytes.len())]),
+            // SAFETY: the range lies within the buffer, which its submitter keeps valid and unchanged.
+            (len, None) => Ok(unsafe { std::slice::from_raw_parts(self.transfer.data.add(self.moved), len) }),
+        }
+    }
+
+    /// Counts `bytes` more as sent or stored.
+    #[inline]
+    pub fn advance(&mut self, bytes: usize) {
+        self.moved += bytes;
+        if self.left() == 0 {
+            self.relay = None;
+        }
+    }
+
+    /// Appends to what a receive has got. False if that would overrun its buffer.
+    #[inline]
+    pub fn store(&mut self, bytes: Message<'_>) -> Result<bool> {
+        let len = bytes.bytes();
+        if len > self.left() {
+            return Ok(false);
+        }
+        match &mut self.relay {
+            _ if len == 0 => {}
+            Some(relay) => relay.write(self.moved, bytes)?,
+            // SAFETY: the range lies within the buffer, which its submitter leaves to us. `copy_to` allows for
+            // a rank that sends to itself from the same buffer.
+            None => unsafe { bytes.as_ptr().copy_to(self.transfer.data.add(self.moved), len) },
+        }
+        self.advance(len);
+        Ok(true)
+    }
+
+    /// Stores all of this rank's own `send`, which is as long.
+    pub fn store_own(&mut self, send: &mut Self) -> Result<()> {
+        while send.left() > 0 {
+            let bytes = Message::new([0; 3], send.unsent(usize::MAX)?);
+            let len = bytes.bytes();
+            self.store(bytes)?;
+            send.advance(len);
+        }
+        Ok(())
+    }
+}
