@@ -118,7 +118,7 @@ class Mpich(Mpi):
         }
 
     def candidates(self, job: Job) -> dict[str, Settings]:
-        """Try single copies between processes, larger cells, and the collectives written for shared memory."""
+        """Try single copies between processes, larger cells, and the shared-memory collectives."""
         if job.transport != "shm":
             return {}
         found: dict[str, Settings] = {"single copy": {"MPIR_CVAR_CH4_CMA_ENABLE": "1"}}
