@@ -43,9 +43,7 @@ def main() -> int:
         print(f"{'bytes':>10} {'oxcl us':>10} {'Gloo us':>10} {'speed-up':>9}")
         for (size, ours, gloo), speedup in zip(rows, speedups, strict=True):
             print(f"{size:>10} {ours:>10.1f} {gloo:>10.1f} {speedup:>9.1f}")
-        print(
-            f"geometric mean {mean:.1f}x (target {LEAST_MEAN_SPEEDUP}x), least {min(speedups):.1f}x (target 1x)"
-        )
+        print(f"geometric mean {mean:.1f}x (target {LEAST_MEAN_SPEEDUP}x), least {min(speedups):.1f}x")
         print(f"small call {small:.1f} us (target {MOST_SMALL_CALL_US} us)")
     dist.destroy_process_group()
     return int(mean < LEAST_MEAN_SPEEDUP or min(speedups) <= 1 or small > MOST_SMALL_CALL_US)

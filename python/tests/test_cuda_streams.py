@@ -1,6 +1,7 @@
 """Calls on CUDA tensors keep their streams' order, and are safe with the caching allocator."""
 
 import time
+from importlib import import_module
 
 import pytest
 import torch
@@ -82,8 +83,8 @@ def test_freed_inputs_are_not_reused_while_a_call_needs_them(rank, device, count
 
 
 @plain_ranks(2)
-def test_cupy_calls_take_the_current_stream_or_the_one_given(comm, device, count):
-    cupy = pytest.importorskip("cupy")
+def test_cupy_calls_take_the_current_stream_or_the_one_given(comm, device, library, count):
+    cupy = import_module(library)
     stream = cupy.cuda.Stream(non_blocking=True)
     with stream:
         data = cupy.zeros(count, "f4")

@@ -9,6 +9,7 @@ import sys
 import threading
 import time
 import weakref
+from importlib import import_module
 
 import numpy as np
 import pytest
@@ -27,8 +28,8 @@ def of(rank, count=6, dtype=np.float32):
 
 @pytest.mark.parametrize("started", [False, True])
 @plain_ranks(SIZE)
-def test_every_collective(comm, device, started):
-    xp = pytest.importorskip("cupy") if device == "cuda" else np
+def test_every_collective(comm, library, started):
+    xp = import_module(library)
     rank, everyone, counts = comm.rank, np.stack([of(r) for r in RANKS]), [1, 0, 5]
     assert (comm.world_size, comm.local_rank) == (SIZE, rank)
 
