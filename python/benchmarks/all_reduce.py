@@ -3,9 +3,11 @@
 usage: torchrun --nproc-per-node 2 --master-addr 127.0.0.1 python/benchmarks/all_reduce.py
 """
 
+import functools
 import statistics
 import sys
 import time
+import timeit
 from typing import Any
 
 import torch
@@ -33,18 +35,34 @@ def median_us(group: Any, size: int) -> float:
     return float(slowest) * 1e6
 
 
+class Idle(dist.ProcessGroup):
+    """Does nothing, which leaves the time that `dist.all_reduce` spends in PyTorch."""
+
+    def allreduce(self, *_: Any) -> Any:  # type: ignore[override]
+        return None
+
+
+def small_call_us(*groups: Any) -> list[float]:
+    """For each group, the mean of 8-byte calls made back to back: the median of rounds taken in turn."""
+    tensor = torch.zeros(2)
+    timers = [timeit.Timer(functools.partial(dist.all_reduce, tensor, group=group)) for group in groups]
+    rounds = [[timer.timeit(1000) * 1e3 for timer in timers] for _ in range(101)]
+    return [statistics.median(times) for times in zip(*rounds, strict=True)]
+
+
 def main() -> int:
     dist.init_process_group("oxcl")
     groups = dist.group.WORLD, dist.new_group(backend="gloo")
     rows = [(size, median_us(groups[0], size), median_us(groups[1], size)) for size in SIZES]
     speedups = [gloo / ours for _, ours, gloo in rows]
-    mean, small = statistics.geometric_mean(speedups), rows[0][1]
+    mean = statistics.geometric_mean(speedups)
+    small, floor = small_call_us(groups[0], Idle(0, 1))  # type: ignore[call-arg, arg-type]
     if dist.get_rank() == 0:
         print(f"{'bytes':>10} {'oxcl us':>10} {'Gloo us':>10} {'speed-up':>9}")
         for (size, ours, gloo), speedup in zip(rows, speedups, strict=True):
             print(f"{size:>10} {ours:>10.1f} {gloo:>10.1f} {speedup:>9.1f}")
         print(f"geometric mean {mean:.1f}x (target {LEAST_MEAN_SPEEDUP}x), least {min(speedups):.1f}x")
-        print(f"small call {small:.1f} us (target {MOST_SMALL_CALL_US} us)")
+        print(f"small call {small:.1f} us (target {MOST_SMALL_CALL_US} us), {floor:.1f} us of it in PyTorch")
     dist.destroy_process_group()
     return int(mean < LEAST_MEAN_SPEEDUP or min(speedups) <= 1 or small > MOST_SMALL_CALL_US)
 

@@ -6,6 +6,7 @@ With `--compare`, copies of the model take each step in turn on oxcl, on Gloo, a
 """
 
 import argparse
+import operator
 import pydoc_data.topics
 import statistics
 import time
@@ -15,6 +16,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.distributed.algorithms.ddp_comm_hooks.debugging_hooks import noop_hook
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
@@ -32,8 +34,8 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--model", default="distilbert/distilgpt2", help="a GPT-2 model's name or folder")
     parser.add_argument("--text", type=Path, help="what to train on (default: Python's built-in manual)")
     parser.add_argument("--steps", type=int, default=10, help=f"timed steps, after {WARM_UP} to warm up")
-    parser.add_argument("--batch", type=int, default=2, help="sequences for each rank and step")
-    parser.add_argument("--length", type=int, default=64, help="tokens in a sequence")
+    parser.add_argument("--batch", type=int, default=1, help="sequences for each rank and step")
+    parser.add_argument("--length", type=int, default=32, help="tokens in a sequence")
     parser.add_argument("--compare", action="store_true", help="also time Gloo, and no communication")
     args = parser.parse_args()
     if min(args.steps, args.batch, args.length - 1) < 1:
@@ -59,7 +61,11 @@ def trainer(args: argparse.Namespace, group: Any) -> Callable[[torch.Tensor], fl
     model = AutoModelForCausalLM.from_pretrained(args.model).train()
     if args.parallel == "ddp":
         # Every rank has loaded the same weights.
-        model = DistributedDataParallel(model, process_group=group, init_sync=False)
+        model = DistributedDataParallel(
+            model, process_group=group, init_sync=False, gradient_as_bucket_view=True
+        )
+        if dist.get_backend(group) == "fake":  # Its futures hold no gradients.
+            model.register_comm_hook(None, noop_hook)
     else:
         mesh = DeviceMesh.from_group(group, "cpu")
         for module in [*model.transformer.h, model]:
@@ -103,7 +109,11 @@ def main() -> None:
     median = {name: 1e3 * statistics.median(each[WARM_UP:]) for name, each in times.items()}
     say(f"{args.parallel}, median step:", ", ".join(f"{name} {ms:.0f} ms" for name, ms in median.items()))
     if args.compare:
-        ours, gloo = median["oxcl"] - median["off"], median["gloo"] - median["off"]
+        # Each step is compared with its neighbour in time, since a shared machine's speed drifts.
+        ours, gloo = (
+            1e3 * statistics.median(map(operator.sub, times[name][WARM_UP:], times["off"][WARM_UP:]))
+            for name in ("oxcl", "gloo")
+        )
         say(f"Gloo adds {gloo:.0f} ms and oxcl {ours:.0f} ms, which removes {1 - ours / gloo:.0%}")
     dist.destroy_process_group()
 

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch._C._distributed_c10d import Store
+from torch._C._distributed_c10d import AllreduceOptions, Store
 from torch.autograd import profiler
 
 from .. import _native
@@ -142,18 +142,26 @@ class ProcessGroupOxcl(dist.ProcessGroup):
 
     def allreduce(self, tensors: Any, opts: Any = None, op: Any = None) -> Work:
         # The commonest call goes straight to the engine: `_all_reduce` does the same, but more slowly.
-        if type(opts) is dist.AllreduceOptions and len(tensors) == 1 and not opts.asyncOp:
+        if type(opts) is AllreduceOptions and len(tensors) == 1 and not opts.asyncOp:
             tensor = tensors[0]
             if (
                 type(tensor) is Tensor
                 and tensor.is_cpu
                 and tensor.layout is STRIDED
                 and tensor.is_contiguous()
-                and not (tensor.is_neg() or tensor.is_conj() or profiler._is_profiler_enabled)
+                and not profiler._is_profiler_enabled
+                and not (dtype := tensor.dtype).is_complex
+                # A lazily negated tensor is the imaginary half of another, so only a tiny one is contiguous.
+                and ((count := tensor.numel()) > 1 or not tensor.is_neg())
             ):
-                region = tensor, tensor.data_ptr(), tensor.numel(), ELEMENTS[tensor.dtype], None
                 try:
-                    self._core.run("all_reduce", region, None, _op(opts), self._options_of(opts))
+                    self._core.run(
+                        "all_reduce",
+                        (tensor, tensor.data_ptr(), count, ELEMENTS[dtype], None),
+                        None,
+                        "sum" if opts.reduceOp == _SUM else _op(opts),
+                        self._options if opts.timeout == _UNSET else self._options_of(opts),
+                    )
                 except Error as error:
                     raise translate(error) from error
                 return DONE
