@@ -98,5 +98,6 @@ def test_pytorchs_own_suite():
         runs = pool.map(lambda part: python(runner, part[0], "oxcl", part[1]), parts)
     for run, least in zip(runs, parts.values(), strict=True):
         outcomes = json.loads(run.stdout.splitlines()[-1])
-        assert {name: text for name, text in outcomes.items() if text not in ("passed", "skipped")} == {}
+        failures = [f"{name}: {text}" for name, text in outcomes.items() if text not in ("passed", "skipped")]
+        assert not failures, "\n".join(failures)
         assert list(outcomes.values()).count("passed") >= least

@@ -184,7 +184,7 @@ def test_contiguous_tensors_are_not_copied(rank):
         dist.all_to_all(others, parts)
     names = [event.name for event in profile.events()]
     assert not [name for name in names if name.startswith("aten::")]
-    ours = sorted(name for name in names if name.startswith("oxcl:"))
+    ours = sorted(name for name in names if name.startswith("oxcl:") and name != "oxcl:wait")
     assert ours == [
         f"oxcl:{name}" for name in ["all_gather"] * 2 + ["all_reduce"] * 2 + ["all_to_all", "reduce_scatter"]
     ]

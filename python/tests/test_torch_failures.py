@@ -115,9 +115,16 @@ def test_a_mixed_backend_string_works_or_is_refused(backend):
 
 
 @torch_ranks(2)
-def test_a_call_that_bypasses_the_group_raises(rank):
+def test_no_other_backend_gets_a_call_that_bypasses_the_group(rank):
+    group, tensor = dist.group.WORLD, torch.ones(1)
     with pytest.raises(RuntimeError, match=r"[bB]ackend"):
-        dist.ProcessGroup.reduce(dist.group.WORLD, [torch.ones(1)])
+        dist.ProcessGroup._get_backend(group, torch.device("cpu"))
+    try:
+        dist.ProcessGroup.reduce(group, [tensor]).wait()
+    except RuntimeError as error:
+        assert "backend" in str(error)
+    else:  # Newer releases of PyTorch hand this call to us.
+        assert group.communicator.recent_calls()[-1].kind == "reduce"
 
 
 @torch_ranks(2)

@@ -24,6 +24,8 @@ import torch.distributed as dist  # noqa: E402
 from torch.testing._internal.distributed import distributed_test as suite  # noqa: E402
 
 DDP = r"ddp|DistributedDataParallel|DistributedSampler|SyncBatchNorm"
+# These need a GPU or another library, and PyTorch refuses `monitored_barrier` on any backend but Gloo.
+LEFT_OUT = "cuda|nccl|gpu|ucc|monitored_barrier"
 PATTERNS = {"collectives": f"^(?!.*({DDP}))", "all-to-all": "^test_all_to_all", "ddp": DDP}
 
 
@@ -35,13 +37,15 @@ def init_process_group(*args, init=dist.init_process_group, **kwargs):
 class Suite(suite.TestDistBackend, suite.DistributedTest._DistTestBase):
     def setUp(self):
         super().setUp()
+        # This test compares the group's name with the one asked for.
+        suite.BACKEND = backend if self._testMethodName == "test_get_backend" else os.environ["BACKEND"]
         self._start_processes(multiprocessing.get_context("fork").Process)
 
 
 dist.init_process_group = init_process_group
 outcomes = {}
 for name in unittest.defaultTestLoader.getTestCaseNames(Suite):
-    if re.search(PATTERNS[part], name) and not re.search("cuda|nccl|gpu|ucc", name, re.IGNORECASE):
+    if re.search(PATTERNS[part], name) and not re.search(LEFT_OUT, name, re.IGNORECASE):
         unittest.TestSuite([Suite(name)]).run(result := unittest.TestResult())
         problems = [text for _, text in result.failures + result.errors]
         outcomes[name] = problems[0][-1500:] if problems else "skipped" if result.skipped else "passed"

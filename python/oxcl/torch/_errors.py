@@ -9,4 +9,6 @@ class RefusedError(DistBackendError, ValueError):
 
 def translate(error: Exception) -> DistBackendError:
     """Raise this `from error`, which keeps the fields."""
-    return (RefusedError if isinstance(error, ValueError) else DistBackendError)(f"oxcl: {error}")
+    # Programs written for Gloo tell a timeout by that word.
+    note = " (the timeout has passed)" if getattr(error, "cause", None) == "late" else ""
+    return (RefusedError if isinstance(error, ValueError) else DistBackendError)(f"oxcl: {error}{note}")

@@ -15,6 +15,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch._C._distributed_c10d import AllreduceOptions, Store
 from torch.autograd import profiler
+from torch.distributed.distributed_c10d import _world
 
 from .. import _native
 from .._communicator import Communicator
@@ -59,10 +60,8 @@ def _recorded(name: str) -> Callable[[Method], Method]:
                 if not profiler._is_profiler_enabled:
                     work = method(self, *args, **kwargs)
                 else:
-                    with profiler.record_function(f"oxcl:{name}") as span:
+                    with profiler.record_function(f"oxcl:{name}"):
                         work = method(self, *args, **kwargs)
-                        if type(work) is HostWork:
-                            span._call_end_callbacks_on_future(work.get_future())
             except Error as error:
                 raise translate(error) from error
             if self._coalesced is not None:
@@ -90,9 +89,13 @@ class ProcessGroupOxcl(dist.ProcessGroup):
         self._coalesced: list[Work] | None = None
         # DDP's `join` hands C++ the work that counts the ranks, and drops its Python half. That would hang.
         self._head_counts: deque[Work] = deque(maxlen=256)
-        for device in devices:
-            # Any backend here would silently get the calls that bypass this class. With none, they raise.
-            self._register_backend(torch.device(device), dist.ProcessGroup.BackendType.CUSTOM, None)
+        # No backend is registered in C++. One would silently get the calls that bypass this class.
+        self._devices = [torch.device(device) for device in devices]
+
+    @property
+    def _device_types(self) -> list[torch.device]:
+        # While it makes a group, PyTorch takes a device as a promise of a backend in C++.
+        return list(self._devices) if self in _world.pg_map else []
 
     @property
     def communicator(self) -> Communicator:

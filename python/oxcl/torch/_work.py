@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.autograd import profiler
 from torch.futures import Future
 
 from .. import _native
@@ -99,7 +100,11 @@ class HostWork(Work):
             raise translate(error) from error
 
     def wait(self, timeout: timedelta | None = None) -> bool:
-        self._wait(timeout)
+        if profiler._is_profiler_enabled and not self._handle.done():
+            with profiler.record_function("oxcl:wait"):
+                self._wait(timeout)
+        else:
+            self._wait(timeout)
         with self._finishing:
             if self._finish is not None:
                 self._finish()
