@@ -38,7 +38,7 @@ def median_us(group: Any, size: int) -> float:
 class Idle(dist.ProcessGroup):
     """Does nothing, which leaves the time that `dist.all_reduce` spends in PyTorch."""
 
-    def allreduce(self, *_: Any) -> Any:  # type: ignore[override]
+    def allreduce(self, *_: Any) -> Any:
         return None
 
 
@@ -56,7 +56,7 @@ def main() -> int:
     rows = [(size, median_us(groups[0], size), median_us(groups[1], size)) for size in SIZES]
     speedups = [gloo / ours for _, ours, gloo in rows]
     mean = statistics.geometric_mean(speedups)
-    small, floor = small_call_us(groups[0], Idle(0, 1))  # type: ignore[call-arg, arg-type]
+    small, floor = small_call_us(groups[0], Idle(0, 1))  # type: ignore[call-arg]
     if dist.get_rank() == 0:
         print(f"{'bytes':>10} {'oxcl us':>10} {'Gloo us':>10} {'speed-up':>9}")
         for (size, ours, gloo), speedup in zip(rows, speedups, strict=True):

@@ -92,7 +92,7 @@ def test_leaving_with_calls_in_flight_is_clean(api):
 
 def test_pytorchs_own_suite():
     """The least counts are what Gloo passes in PyTorch 2.11, and all the all-to-all tests that it skips."""
-    parts = {("collectives", 4): 69, ("all-to-all", 4): 12, ("ddp", 2): 6}
+    parts = {("collectives", 4): 84, ("all-to-all", 4): 12, ("ddp", 2): 6}
     runner = Path(__file__).with_name("torch_suite.py")
     with ThreadPoolExecutor() as pool:  # The suite mostly sleeps.
         runs = pool.map(lambda part: python(runner, part[0], "oxcl", part[1]), parts)

@@ -23,7 +23,7 @@ del sys.argv[1:]
 import torch.distributed as dist  # noqa: E402
 from torch.testing._internal.distributed import distributed_test as suite  # noqa: E402
 
-DDP = r"ddp|DistributedDataParallel|DistributedSampler|SyncBatchNorm"
+DDP = r"ddp|DDP|DistributedDataParallel|DistributedSampler|SyncBatchNorm"
 # These need a GPU or another library, and PyTorch refuses `monitored_barrier` on any backend but Gloo.
 LEFT_OUT = "cuda|nccl|gpu|ucc|monitored_barrier"
 PATTERNS = {"collectives": f"^(?!.*({DDP}))", "all-to-all": "^test_all_to_all", "ddp": DDP}

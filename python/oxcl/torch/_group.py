@@ -27,7 +27,7 @@ from ._tensors import ELEMENTS, STRIDED, Tensors, only
 from ._work import DONE, CudaWork, HostWork, JoinedWork, Work
 
 Method = TypeVar("Method", bound=Callable[..., Work])
-_SUM = dist.ReduceOp.SUM
+_SUM: Any = dist.ReduceOp.SUM
 _UNSET = timedelta(milliseconds=-1)
 _OPS = {"SUM": "sum", "AVG": "avg", "PRODUCT": "prod", "MIN": "min", "MAX": "max"}
 _OPS |= {"BAND": "and", "BOR": "or", "BXOR": "xor"}
