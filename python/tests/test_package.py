@@ -21,7 +21,7 @@ import sys, torch, torch.distributed as dist
 assert "oxcl._native" not in sys.modules
 dist.init_process_group("oxcl")
 dist.all_reduce(tensor := torch.tensor([dist.get_rank() + 1]))
-print("sum", tensor.item())
+print(f"sum {tensor.item()}")
 dist.destroy_process_group()
 """
     )
