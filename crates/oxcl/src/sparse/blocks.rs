@@ -3,6 +3,7 @@
 //! Places are counted in *units*: elements for a dense output, rows for [`Rows`](super::Rows).
 
 use std::cell::OnceCell;
+use std::num::NonZeroU32;
 
 /// The units from the first number up to, but not including, the second.
 pub(super) type Run = [usize; 2];
@@ -44,15 +45,19 @@ pub(super) struct Blocks {
     unit: usize,
     /// The starts with their blocks' numbers, sorted when first needed.
     sorted: OnceCell<Vec<(usize, usize)>>,
-    /// Which multiples of the length are held, if the blocks are many, start only at those, and are apart.
-    slots: Option<Vec<bool>>,
+    /// For each multiple of the length, one more than the number of the block there, if the blocks are many,
+    /// start only at those multiples, and are apart.
+    pub slots: Option<Vec<Option<NonZeroU32>>>,
 }
 
-fn slots(starts: &[usize], length: usize) -> Option<Vec<bool>> {
+fn slots(starts: &[usize], length: usize) -> Option<Vec<Option<NonZeroU32>>> {
     let last = starts.iter().max()? / length;
-    let mut held = (last / SLOTS_PER_BLOCK < starts.len()).then(|| vec![false; last + 1])?;
-    let is_new = |&start: &usize| start % length == 0 && !std::mem::replace(&mut held[start / length], true);
-    starts.iter().all(is_new).then_some(held)
+    let fits = last / SLOTS_PER_BLOCK < starts.len() && starts.len() < u32::MAX as usize;
+    let mut held = fits.then(|| vec![None; last + 1])?;
+    let is_new = |(&start, number): (&usize, u32)| {
+        start % length == 0 && std::mem::replace(&mut held[start / length], NonZeroU32::new(number)).is_none()
+    };
+    starts.iter().zip(1..).all(is_new).then_some(held)
 }
 
 impl Blocks {
@@ -61,11 +66,6 @@ impl Blocks {
             starts.clear();
         }
         Self { slots: slots(&starts, length), starts, length, unit, sorted: OnceCell::new() }
-    }
-
-    /// Whether they are known not to overlap, without sorting them.
-    pub fn are_plainly_apart(&self) -> bool {
-        self.slots.is_some()
     }
 
     fn sorted(&self) -> &[(usize, usize)] {
@@ -84,12 +84,12 @@ impl Blocks {
             return runs;
         };
         let mut end = 0;
-        let run = |alike: &[bool]| {
+        let run = |alike: &[Option<NonZeroU32>]| {
             let start = end;
             end += alike.len() * self.length;
-            alike[0].then_some([start, end])
+            alike[0].map(|_| [start, end])
         };
-        slots.chunk_by(bool::eq).filter_map(run).collect()
+        slots.chunk_by(|one, next| one.is_some() == next.is_some()).filter_map(run).collect()
     }
 
     /// Visits their pieces in ascending order, for a buffer that holds the runs of `union` one after another.

@@ -1,5 +1,7 @@
 //! Moves blocks about in host memory.
 
+use std::num::NonZeroU32;
+
 use oxcl_core::reduce::{Input, Reducer};
 
 use super::blocks::{self, Piece, Run};
@@ -49,22 +51,43 @@ pub(super) unsafe fn pack(Sum { values, blocks, union, .. }: &Sum, packed: RawBu
     }
 }
 
-/// As [`pack`], where the union is a whole dense output. Reading the values in their own order is quicker.
+/// Starts to fetch the first bytes of a block, which lies where the processor cannot guess.
+#[inline]
+fn prefetch(block: *const u8, bytes: usize) {
+    #[cfg(target_arch = "x86_64")]
+    for line in (0..bytes.min(1024)).step_by(64) {
+        use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+        // SAFETY: a prefetch changes no memory and cannot fault.
+        unsafe { _mm_prefetch::<_MM_HINT_T0>(block.wrapping_add(line).cast()) };
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    let _ = (block, bytes);
+}
+
+/// As [`pack`], where the union is a whole dense output. Blocks in slots need no sort, and one pass over it.
 ///
 /// # Safety
 /// As for `pack`.
 pub(super) unsafe fn expand(sum @ Sum { values, blocks, .. }: &Sum, output: RawBuffer) {
-    // SAFETY: every block lies within the output and the values.
+    const AHEAD: usize = 8;
+    // SAFETY: the caller's promise.
+    let Some(slots) = &blocks.slots else { return unsafe { pack(sum, output) } };
+    let bytes = blocks.length * values.dtype.size();
+    let source = |number: NonZeroU32| values.data.wrapping_add((number.get() as usize - 1) * bytes);
+    let mut written = 0;
+    // SAFETY: every slot up to the last block's lies within the output, and every block within the values.
     unsafe {
-        if !blocks.are_plainly_apart() {
-            return pack(sum, output);
+        for (slot, number) in slots.iter().enumerate() {
+            if let Some(&Some(coming)) = slots.get(slot + AHEAD) {
+                prefetch(source(coming), bytes);
+            }
+            if let Some(number) = *number {
+                output.data.add(written).write_bytes(0, slot * bytes - written);
+                output.data.add(slot * bytes).copy_from_nonoverlapping(source(number), bytes);
+                written = (slot + 1) * bytes;
+            }
         }
-        if values.count < output.count {
-            output.data.write_bytes(0, output.count * output.dtype.size());
-        }
-        for (block, &target) in blocks.starts.iter().enumerate() {
-            write(Piece { target, len: blocks.length, sources: &[block * blocks.length] }, values, output);
-        }
+        output.data.add(written).write_bytes(0, output.count * output.dtype.size() - written);
     }
 }
 
