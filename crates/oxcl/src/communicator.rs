@@ -38,8 +38,8 @@ const LAST_CALL: Duration = Duration::from_secs(1);
 /// ```
 pub struct Communicator {
     pub(crate) dispatcher: Arc<Dispatcher>,
-    /// How many subgroups have been made of each list of ranks.
-    pub(crate) subgroups: Mutex<HashMap<Vec<usize>, u64>>,
+    /// How many groups each method has made of each list of ranks.
+    pub(crate) subgroups: Mutex<HashMap<(&'static str, Vec<usize>), u64>>,
     pub(crate) watchdog: Watchdog,
     /// For one that a shrink made, the number that each rank had before.
     pub(crate) former_ranks: Option<Vec<usize>>,

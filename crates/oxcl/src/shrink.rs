@@ -1,7 +1,5 @@
 //! Going on with fewer ranks after a failure.
 
-use oxcl_core::lock;
-
 use crate::call::Options;
 use crate::{Communicator, Error, Result};
 
@@ -39,10 +37,8 @@ impl Communicator {
         self.check_process()?;
         self.check_members(ranks)?;
         self.watchdog.check_not_dropped()?;
-        let mut made = lock(&self.subgroups);
-        let number = made.entry(ranks.to_vec()).or_default();
-        *number += 1;
-        self.successor(ranks, &format!("subgroup {number}"))
+        // A failure may have stopped `subgroup` on only some ranks, so its count is of no use here.
+        self.successor(ranks, &self.next_name("shrink_to", ranks))
     }
 
     /// For a communicator that a shrink made, the number that each of its ranks had in the one before.

@@ -44,10 +44,15 @@ impl Communicator {
     pub fn subgroup(&self, ranks: &[usize]) -> Result<Self> {
         self.check()?;
         self.check_members(ranks)?;
+        Ok(self.derive(ranks, &self.next_name("subgroup", ranks))?.expect("this rank is a member"))
+    }
+
+    /// The name of the next group that `method` makes of `ranks`.
+    pub(crate) fn next_name(&self, method: &'static str, ranks: &[usize]) -> String {
         let mut made = lock(&self.subgroups);
-        let number = made.entry(ranks.to_vec()).or_default();
+        let number = made.entry((method, ranks.to_vec())).or_default();
         *number += 1;
-        Ok(self.derive(ranks, &format!("subgroup {number}"))?.expect("this rank is a member"))
+        format!("{method} {number}")
     }
 
     /// Refuses a list of ranks that cannot be a group with this rank in it.
