@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 use std::thread::JoinHandle;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use oxcl_core::settings::{self, Config, Hints};
 use oxcl_core::{MAX_RANKS, Ranks};
@@ -13,6 +13,8 @@ use crate::{Backend, Communicator, Error, Result, Transport, UniqueId};
 
 /// How long a rank whose own settings are wrong looks for the others, to tell them.
 const COURTESY: Duration = Duration::from_secs(5);
+/// The least time for joining, when finding the store has used up the timeout.
+const LAST_CHANCE: Duration = Duration::from_secs(1);
 /// Descriptors that a rank must have to spare when it joins, for its threads and first links.
 const HEADROOM: usize = 12;
 
@@ -148,6 +150,7 @@ impl Builder {
 
     /// Waits for all ranks to join.
     pub fn build(self) -> Result<Communicator> {
+        let started = Instant::now();
         let (config, refusal) = self.configure()?;
         let own_first = |error| refusal.clone().unwrap_or(error);
         let launch = self.launch().map_err(own_first)?;
@@ -159,7 +162,10 @@ impl Builder {
         let listener = refusal.map_or_else(|| listen(&config, self.loopback_only, meeting.as_ref()), Err);
         let (listener, cards, key, store) = match meeting {
             Some(Meeting { store, loopback, .. }) => {
-                let roster = oxcl_store::join(&*store, &self.join_request(&launch, &config, &listener));
+                let mut request = self.join_request(&launch, &config, &listener);
+                let left = request.timeout.saturating_sub(started.elapsed());
+                request.timeout = request.timeout.min(left.max(LAST_CHANCE));
+                let roster = oxcl_store::join(&*store, &request);
                 // What is wrong here says more than what the others made of it.
                 let (listener, roster) = (listener?, roster.map_err(|error| launch.explain(error))?);
                 let cards = roster.cards.iter().enumerate().map(|(rank, card)| read_card(rank, card));

@@ -197,16 +197,23 @@ impl<'a> Leader<'a> {
     fn hear_server(&mut self) -> Result<()> {
         let refused = self.board.fetch(REFUSED_RANKS, Duration::ZERO)?.unwrap_or_default();
         for &rank in refused.as_chunks().0 {
-            self.tally.add_stranger(u32::from_le_bytes(rank) as usize);
+            self.hear_stranger(u32::from_le_bytes(rank) as usize);
         }
         // Once a group has formed here, a second rank 0 is a latecomer, and no concern of later groups.
-        if self.bookmark.processes.is_empty() && self.board.has_rival()? {
-            self.tally.add_rival();
+        if self.bookmark.processes.is_empty() && self.board.has_rival()? && self.tally.add_rival() {
+            self.last_news = Instant::now();
         }
         let since = self.starved.take().map_or_else(Instant::now, |(_, since)| since);
         let why = self.board.fetch(STARVED, Duration::ZERO)?;
         self.starved = why.map(|why| (String::from_utf8_lossy(&why).into_owned(), since));
         Ok(())
+    }
+
+    /// The wait for the rightful holder of `rank` runs from the first claim to it.
+    fn hear_stranger(&mut self, rank: usize) {
+        if self.tally.add_stranger(rank) {
+            self.last_news = Instant::now();
+        }
     }
 
     fn answer(&mut self, ticket: Ticket, note: Found<Note>) -> Result<()> {
@@ -238,7 +245,7 @@ impl<'a> Leader<'a> {
                 self.challenged += 1;
                 self.last_news = Instant::now();
             }
-            Found::Foreign(rank) => rank.into_iter().for_each(|rank| self.tally.add_stranger(rank)),
+            Found::Foreign(rank) => rank.into_iter().for_each(|rank| self.hear_stranger(rank)),
         }
         self.board.write(Slot::Reply, ticket, &Reply::Challenge(ours))
     }

@@ -56,14 +56,14 @@ impl Tally {
         self.applicants.push(applicant);
     }
 
-    pub fn add_stranger(&mut self, rank: usize) {
-        if rank < self.world_size() && !self.ranks.contains(&rank) {
-            self.strangers.insert(rank);
-        }
+    /// True if the claim is news.
+    pub fn add_stranger(&mut self, rank: usize) -> bool {
+        rank < self.world_size() && !self.ranks.contains(&rank) && self.strangers.insert(rank)
     }
 
-    pub fn add_rival(&mut self) {
-        self.rival = true;
+    /// True if the claim is news.
+    pub fn add_rival(&mut self) -> bool {
+        !std::mem::replace(&mut self.rival, true)
     }
 
     fn world_size(&self) -> usize {
