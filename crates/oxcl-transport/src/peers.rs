@@ -23,8 +23,9 @@ pub enum Lane {
     DeviceControl,
     /// The watchdog. Always a plain socket.
     Watch,
-    /// Where the watchdog calls again when its link ends, to tell a cut from a death. Always a plain socket.
-    WatchAgain,
+    /// Where the watchdog calls again when its link ends, to tell a cut from a death. Each further call has
+    /// the next number. Always a plain socket.
+    WatchAgain(u8),
 }
 
 impl Lane {
@@ -35,7 +36,7 @@ impl Lane {
             Self::PointToPoint => 0x200,
             Self::DeviceControl => 0x201,
             Self::Watch => 0x202,
-            Self::WatchAgain => 0x2ff,
+            Self::WatchAgain(generation) => 0x300 | u16::from(generation),
         }
     }
 }
@@ -213,7 +214,7 @@ impl Port {
         let Group { job, members, rank, shared_payload, .. } = &*self.peers.0;
         let routes = self.peers.card(*rank).routes_to(self.peers.card(peer), job.transport);
         let buffer_bytes = shared_payload
-            .filter(|_| !matches!(self.lane, Lane::DeviceControl | Lane::Watch | Lane::WatchAgain));
+            .filter(|_| !matches!(self.lane, Lane::DeviceControl | Lane::Watch | Lane::WatchAgain(_)));
         job.switchboard.dial(self.line(), members[peer], routes, buffer_bytes);
     }
 

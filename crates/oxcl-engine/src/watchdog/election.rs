@@ -21,6 +21,24 @@ pub(super) fn dropped(rank: usize) -> Error {
     refusal(&format!("this rank, {rank}, was silent or late, and the others go on without it"), vec![rank])
 }
 
+/// Refuses `members`, which are sorted, unless they outnumber the other ranks that may be alive.
+fn check_majority(board: &Board, members: &[usize]) -> Result<()> {
+    // A rank that has merely dropped this communicator may have done so for one that it elected.
+    let is_over =
+        |other| matches!(board.gone.get(&other), Some(Fate::Vanished | Fate::Died | Fate::Left { .. }));
+    let rivals: Vec<_> =
+        (0..board.size).filter(|other| members.binary_search(other).is_err() && !is_over(*other)).collect();
+    if members.len() > rivals.len() {
+        return Ok(());
+    }
+    let why = format!(
+        "no majority, with only {} against {}, which may be alive; shrink to an explicit list instead",
+        Ranks(members),
+        Ranks(&rivals)
+    );
+    Err(refusal(&why, rivals))
+}
+
 /// One rank's part, from its call to `shrink`.
 pub(super) struct Election {
     pub rank: usize,
@@ -51,11 +69,22 @@ impl Election {
             return Some(Err(refusal("the communicator was aborted", vec![rank])));
         }
         let mut out = silent.to_vec();
-        if let verdict @ Cause::Silent { .. } = board.verdict.as_ref()? {
-            out.extend(verdict.ranks());
+        // A verdict that names this rank, and has not dropped it, names a majority that has woken.
+        if let Cause::Silent { ranks, .. } = board.verdict.as_ref()?
+            && !ranks.contains(&rank)
+        {
+            out.extend(ranks);
         }
         if now >= self.deadline {
             out.extend(board.present().filter(|&other| other != rank && !board.votes.contains_key(&other)));
+        }
+        // Those who cannot go on must not shun those who still can.
+        if out.iter().any(|&other| board.is_present(other)) {
+            out.sort_unstable();
+            let rest: Vec<_> = board.present().filter(|other| out.binary_search(other).is_err()).collect();
+            if let Err(error) = check_majority(board, &rest) {
+                return Some(Err(error));
+            }
         }
         out.into_iter().for_each(|other| board.learn(Fact::Shunned(other)));
 
@@ -68,18 +97,8 @@ impl Election {
             let why = || format!("{} did not agree in time", Ranks(&undecided));
             return (now >= self.deadline + OVERTIME).then(|| Err(refusal(&why(), undecided.clone())));
         }
-        // A rank that has merely dropped this communicator may have done so for one that it elected.
-        let is_over =
-            |other| matches!(board.gone.get(&other), Some(Fate::Vanished | Fate::Died | Fate::Left { .. }));
-        let rivals: Vec<_> =
-            (0..board.size).filter(|&other| !board.is_present(other) && !is_over(other)).collect();
-        if members.len() <= rivals.len() {
-            let why = format!(
-                "no majority, with only {} against {}, which may be alive; shrink to an explicit list instead",
-                Ranks(&members),
-                Ranks(&rivals)
-            );
-            return Some(Err(refusal(&why, rivals)));
+        if let Err(error) = check_majority(board, &members) {
+            return Some(Err(error));
         }
         board.learn(Fact::Elected(members.clone()));
         Some(Ok(members))

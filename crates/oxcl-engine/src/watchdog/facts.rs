@@ -196,9 +196,10 @@ impl Board {
         (0..self.size).filter(|&rank| self.is_present(rank))
     }
 
-    /// Whether the others have given up on `rank`, though it may be alive.
+    /// Whether the others have given up on `rank`, though it may be alive. A minority cannot give up on the rest.
     pub fn has_dropped(&self, rank: usize) -> bool {
+        let drops = |silent: &[usize]| 2 * silent.len() <= self.size && silent.contains(&rank);
         self.shunned.contains(&rank)
-            || matches!(&self.verdict, Some(Cause::Silent { ranks, .. }) if ranks.contains(&rank))
+            || matches!(&self.verdict, Some(Cause::Silent { ranks, .. }) if drops(ranks))
     }
 }

@@ -24,6 +24,8 @@ const BUSY_PULSE: Duration = Duration::from_millis(600);
 const IDLE_PULSE: Duration = Duration::from_secs(5);
 /// How long `close` waits for neighbours that are behind, and a goodbye for links that are not open.
 const FAREWELL: Duration = Duration::from_secs(1);
+/// How long the goodbye of a neighbour that has vanished may take to come by way of other ranks.
+const HEARSAY: Duration = Duration::from_secs(1);
 /// The calls that a goodbye lists, for an inquiry that the rank will miss.
 const LAST_CALLS: usize = 4;
 /// How long the device has to finish calls that a rank may have finished before it died.
@@ -55,6 +57,8 @@ pub(super) struct Patrol {
     looked: (Duration, u64),
     pulsed: (Duration, u64),
     first_death: Option<Duration>,
+    /// When each neighbour was found to have vanished.
+    vanished: BTreeMap<usize, Duration>,
     closing: Option<Duration>,
     inquiry: Inquiry,
     election: Option<Election>,
@@ -76,6 +80,7 @@ impl Patrol {
             looked: Default::default(),
             pulsed: Default::default(),
             first_death: None,
+            vanished: BTreeMap::new(),
             closing: None,
             inquiry: Inquiry::default(),
             election: None,
@@ -101,6 +106,7 @@ impl Patrol {
                 self.closing = Some(self.now);
                 self.wires.pulse(None);
             }
+            self.give_up_on_the_vanished();
             self.note_losses();
             if self.board.verdict.is_none() {
                 self.compare_calls();
@@ -194,6 +200,21 @@ impl Patrol {
             let unmade: Vec<_> =
                 self.wires.neighbours(&self.board).filter(|&peer| self.wires.is_unmade(peer)).collect();
             unmade.into_iter().for_each(|peer| self.board.learn(Fact::Unmade(peer)));
+        }
+    }
+
+    /// A rank says goodbye to those at distances 1, 2, 4, ..., so only they can tell that it said none.
+    fn give_up_on_the_vanished(&mut self) {
+        let (rank, size) = (self.rank, self.board.size);
+        let is_near = |peer: usize| {
+            [size + peer - rank, size + rank - peer].iter().any(|far| (far % size).is_power_of_two())
+        };
+        let vanished =
+            self.board.gone.iter().filter(|&(&peer, fate)| *fate == Fate::Vanished && is_near(peer));
+        for peer in vanished.map(|(&peer, _)| peer).collect::<Vec<_>>() {
+            if self.now - *self.vanished.entry(peer).or_insert(self.now) >= HEARSAY {
+                self.board.learn(Fact::Gone(peer, Fate::Died));
+            }
         }
     }
 

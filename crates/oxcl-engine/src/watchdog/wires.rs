@@ -1,7 +1,7 @@
 //! The watchdog's links, and what their ends and silences mean.
 //!
 //! A link that ends without a goodbye is dialled once more. A refusal proves the death, and an answer replaces
-//! a link that was only cut.
+//! a link that was only cut. Once the new link has spoken, the same goes for it.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -49,7 +49,9 @@ enum State {
 #[derive(Default)]
 struct Wire {
     state: State,
-    /// Since when it has been on its second link.
+    /// How many links it had before this one.
+    generation: u8,
+    /// Since when it has been on a later link that has yet to speak.
     again: Option<Duration>,
     spoke: bool,
     /// When it last spoke, or else was first wanted.
@@ -77,14 +79,23 @@ pub(super) struct Wires {
     rank: usize,
     /// Whether a rank may take any time to make this communicator.
     patient: bool,
-    ports: [Port; 2],
+    peers: Peers,
+    doorbell: Arc<Doorbell>,
+    /// By generation, up to the one after the latest in use.
+    ports: Vec<Port>,
     by_peer: BTreeMap<usize, Wire>,
 }
 
 impl Wires {
     pub fn new(peers: &Peers, doorbell: &Arc<Doorbell>) -> Self {
-        let ports = [Lane::Watch, Lane::WatchAgain].map(|lane| peers.port(lane, doorbell.clone()));
-        Self { rank: peers.rank(), patient: peers.is_subgroup(), ports, by_peer: BTreeMap::new() }
+        Self {
+            rank: peers.rank(),
+            patient: peers.is_subgroup(),
+            peers: peers.clone(),
+            doorbell: doorbell.clone(),
+            ports: [Lane::Watch, Lane::WatchAgain(1)].map(|lane| peers.port(lane, doorbell.clone())).into(),
+            by_peer: BTreeMap::new(),
+        }
     }
 
     /// Dials `peer`, unless that has been done.
@@ -121,7 +132,7 @@ impl Wires {
                             break;
                         }
                     }
-                    (wire.spoke, wire.heard, more) = (true, now, true);
+                    (wire.spoke, wire.heard, wire.again, more) = (true, now, None, true);
                 }
             }
         }
@@ -138,12 +149,12 @@ impl Wires {
     }
 
     fn take_arrivals(&mut self, now: Duration, ends: &mut Vec<(usize, LinkError, bool)>) {
-        for (port, again) in self.ports.iter().zip([false, true]) {
+        for (port, generation) in self.ports.iter().zip(0..=u8::MAX) {
             for (peer, outcome) in port.arrivals() {
                 let wire = self.by_peer.entry(peer).or_insert_with(|| Wire { heard: now, ..Wire::default() });
-                if again {
-                    wire.again.get_or_insert(now);
-                } else if wire.again.is_some() {
+                if generation > wire.generation {
+                    (wire.generation, wire.again) = (generation, Some(now));
+                } else if generation < wire.generation {
                     continue;
                 }
                 (wire.told, wire.pulse_due) = (0, true);
@@ -155,6 +166,10 @@ impl Wires {
                     }
                 };
             }
+        }
+        let next = self.by_peer.values().map(|wire| wire.generation).max().unwrap_or(0).saturating_add(1);
+        if usize::from(next) == self.ports.len() {
+            self.ports.push(self.peers.port(Lane::WatchAgain(next), self.doorbell.clone()));
         }
     }
 
@@ -171,16 +186,18 @@ impl Wires {
         if board.gone.get(&peer).is_some_and(|fate| matches!(fate, Fate::Died | Fate::Left { .. })) {
             return None;
         }
+        let redial = was_open && wire.again.is_none() && wire.generation < u8::MAX;
         let fate = match error {
-            LinkError::Closed | LinkError::Unreachable(_) if was_open && wire.again.is_none() => {
+            LinkError::Closed | LinkError::Unreachable(_) if redial => {
                 (wire.state, wire.again) = (State::Dialling, Some(now));
-                self.ports[1].request(peer);
+                wire.generation += 1;
+                self.ports[usize::from(wire.generation)].request(peer);
                 return None;
             }
             LinkError::Retired => Fate::Retired,
             LinkError::Closed if !wire.spoke => Fate::Vanished,
             LinkError::Closed if !was_open => Fate::Died,
-            LinkError::Closed | LinkError::Unreachable(_) if wire.again.is_some() => Fate::Lost,
+            LinkError::Closed | LinkError::Unreachable(_) if wire.generation > 0 => Fate::Lost,
             error => return Some(error.blame(self.rank, peer)),
         };
         board.learn(Fact::Gone(peer, fate));

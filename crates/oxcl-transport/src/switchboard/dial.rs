@@ -186,8 +186,11 @@ impl Dial {
     }
 
     fn give_up(&self) -> LinkError {
-        // Nobody listens where the peer said that it would.
-        if self.failures.first().is_some_and(|(_, error)| error.kind() == ErrorKind::ConnectionRefused) {
+        // Nobody listens where the peer said that it would. A local socket is the peer's own, whereas one TCP
+        // address of several may lead to another host.
+        let refusals = self.failures.iter().filter(|(_, error)| error.kind() == ErrorKind::ConnectionRefused);
+        let local = refusals.clone().any(|(address, _)| matches!(address, Address::Local(_)));
+        if local || !self.failures.is_empty() && refusals.count() == self.failures.len() {
             return LinkError::Closed;
         }
         let tried: Vec<_> =

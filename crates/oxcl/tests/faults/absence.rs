@@ -23,6 +23,8 @@ pub fn tests() -> Vec<Test> {
         test!(3 => a_late_sender_is_named),
         test!(3 => a_slow_rank_is_no_fault_and_costs_the_others_little, peer_timeout: Some(SHORT)),
         test!(2 => a_cut_link_is_no_death),
+        test!(2 => a_watchdog_link_may_be_cut_again_and_again),
+        test!(3 => a_death_before_the_first_word_is_named_to_ranks_that_only_poll, victims: &[2]),
         test!(6 => an_abort_spreads),
         test!(4 => aborts_end_calls_that_wait_for_a_frozen_rank, victims: &[0]),
         test!(3 => a_drop_while_unwinding_ends_unfinished_calls),
@@ -206,6 +208,29 @@ fn a_cut_link_is_no_death(comm: Communicator) {
     let comm = comm.shrink().unwrap();
     assert_eq!(comm.world_size(), 2);
     sum(&comm, 8).unwrap();
+}
+
+/// Before the first call, the only links are the watchdog's and the store's.
+fn a_watchdog_link_may_be_cut_again_and_again(comm: Communicator) {
+    if comm.rank() == 1 {
+        for _ in 0..3 {
+            sleep(700);
+            os::links().into_iter().for_each(os::cut);
+        }
+    } else {
+        sleep(2100);
+    }
+    sleep(1500);
+    comm.check().unwrap();
+    sum(&comm, 8).unwrap();
+    comm.close().unwrap();
+}
+
+/// Rank 2 never makes the subgroup, so its watchdog there never speaks.
+fn a_death_before_the_first_word_is_named_to_ranks_that_only_poll(world: Communicator) {
+    let comm = (world.rank() < 2).then(|| world.subgroup(&[0, 1, 2]).unwrap());
+    _ = lose_while_idle(&world, 2);
+    assert_eq!(verdict(idle(&comm.unwrap())), dead(2));
 }
 
 fn an_abort_spreads(comm: Communicator) {

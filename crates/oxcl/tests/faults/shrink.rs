@@ -16,6 +16,9 @@ pub fn tests() -> Vec<Test> {
         test!(4 => a_woken_rank_cannot_join, victims: &[0, 1, 2, 3], peer_timeout: Some(SHORT), afterwards: wake),
         test!(4 => half_of_the_ranks_need_an_explicit_list, victims: &[1, 2], peer_timeout: Some(SHORT)),
         test!(3 => a_rank_that_does_not_shrink_in_time_is_dropped),
+        test!(4 => a_rank_that_shrinks_alone_does_not_stop_the_others),
+        test!(4 => a_majority_that_wakes_goes_on, peer_timeout: Some(SHORT), meanwhile: wake_the_majority),
+        test!(2 => a_subgroup_that_only_one_rank_made_does_not_part_the_survivors),
         test!(3 => an_abort_ends_a_shrink, victims: &[1, 2]),
     ]
 }
@@ -144,6 +147,54 @@ fn a_rank_that_does_not_shrink_in_time_is_dropped(world: Communicator) {
     if comm.rank() == 1 {
         refusal(comm.shrink(), "go on without it");
     }
+}
+
+fn a_rank_that_shrinks_alone_does_not_stop_the_others(world: Communicator) {
+    let comm = Communicator::builder().timeout(SHORT);
+    world.barrier().unwrap();
+    let comm = comm.build().unwrap();
+    if comm.rank() == 0 {
+        assert_eq!(refusal(comm.shrink(), "no majority"), [1, 2, 3]);
+    }
+    world.barrier().unwrap();
+    if comm.rank() > 0 {
+        let comm = comm.shrink().unwrap();
+        assert_eq!(comm.former_ranks(), Some(&[1, 2, 3][..]));
+        sum(&comm, 8).unwrap();
+    }
+    world.barrier().unwrap();
+}
+
+fn a_majority_that_wakes_goes_on(comm: Communicator) {
+    comm.barrier().unwrap();
+    if comm.rank() == 0 {
+        assert!(crate::idle(&comm).is_err());
+        assert_eq!(refusal(comm.shrink(), "no majority"), [1, 2, 3]);
+        return println!("refused");
+    }
+    sleep(500);
+    os::freeze();
+    assert!(matches!(crate::idle(&comm).unwrap_err().cause(), Some(Cause::Silent { .. })));
+    let comm = comm.shrink().unwrap();
+    assert_eq!(comm.former_ranks(), Some(&[1, 2, 3][..]));
+    sum(&comm, 8).unwrap();
+}
+
+fn wake_the_majority(running: &mut Running) {
+    running.expect(0, "refused");
+    (1..4).for_each(|rank| running.signal(rank, Signal::CONT));
+}
+
+fn a_subgroup_that_only_one_rank_made_does_not_part_the_survivors(comm: Communicator) {
+    let _subgroup = if comm.rank() == 0 {
+        let subgroup = comm.subgroup(&[0, 1]).unwrap();
+        comm.abort("enough");
+        Some(subgroup)
+    } else {
+        assert!(crate::idle(&comm).is_err() && comm.subgroup(&[0, 1]).is_err());
+        None
+    };
+    sum(&comm.shrink_to(&[0, 1]).unwrap(), 8).unwrap();
 }
 
 fn an_abort_ends_a_shrink(comm: Communicator) {
