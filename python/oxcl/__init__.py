@@ -3,6 +3,8 @@
 With PyTorch, call `torch.distributed.init_process_group("oxcl")`. Without it, make a `Communicator`.
 """
 
+import atexit
+import sys
 from importlib import import_module
 from typing import TYPE_CHECKING
 
@@ -19,6 +21,14 @@ __all__ = [
     "training",
     "unique_id",
 ]
+
+
+# Handlers run last to first, so those that the program registers after this import can still communicate.
+@atexit.register
+def _leave() -> None:
+    if module := sys.modules.get(f"{__name__}._exit"):
+        module.leave()
+
 
 if TYPE_CHECKING:
     from . import hints, training

@@ -32,6 +32,10 @@ def _current_stream(array: Any) -> int:
     return 0
 
 
+def _is_current(stream: int, array: Any) -> bool:
+    return (stream or _LEGACY_STREAM) == (_current_stream(array) or _LEGACY_STREAM)
+
+
 @functools.cache
 def _format_name(code: str, size: int) -> str:
     code = code.lstrip("@=<" if sys.byteorder == "little" else "@=>!")
@@ -46,6 +50,7 @@ class Arrays:
 
     def __init__(self, stream: Any) -> None:
         self.stream = None if stream is None else _stream_handle(stream)
+        self._given = self.stream
         self.on_device = False
         self.copies: list[tuple[Any, Any]] = []
 
@@ -89,6 +94,11 @@ class Arrays:
         if writes and not writable:
             raise InvalidArgumentError(f"the call writes to a {type(array).__name__} that is read-only")
         if not contiguous:
+            if stream is not None and self._given is not None and not _is_current(self._given, array):
+                raise InvalidArgumentError(
+                    f"a strided {type(array).__name__} is copied on its library's current stream, so it "
+                    "takes no other: make that stream current, or the array contiguous"
+                )
             copier = getattr(array, "contiguous", None) or getattr(array, "copy", None)
             if copier is not None:
                 copy = copier()

@@ -6,6 +6,7 @@ from typing import Any, Generic, Literal, TypedDict, TypeVar, Unpack
 
 from . import _native
 from ._arrays import Arrays
+from ._exit import Ending
 from ._regions import Side
 from .errors import InvalidArgumentError
 
@@ -31,8 +32,8 @@ class CallOptions(TypedDict, total=False):
 class Pending:
     """A call that is under way. It keeps its arrays alive; leave them alone until it has finished."""
 
-    def __init__(self, handle: _native.Handle, arrays: Arrays) -> None:
-        self._handle, self._arrays = handle, arrays
+    def __init__(self, handle: _native.Handle, arrays: Arrays, ending: Ending) -> None:
+        self._handle, self._arrays, self._ending = handle, arrays, ending
 
     def done(self) -> bool:
         """Whether `wait` would return at once."""
@@ -43,7 +44,8 @@ class Pending:
 
         After `timeout` seconds this raises `TimeoutError`, and the call goes on.
         """
-        source = self._handle.wait(timeout)
+        with self._ending:
+            source = self._handle.wait(timeout)
         self._arrays.write_back()
         return source
 
@@ -57,6 +59,14 @@ class Calls(ABC, Generic[Result]):
     """Arrays are taken as flat, in C order. An array that only the root needs is `None` on other ranks."""
 
     _core: _native.Communicator
+    _ending: Ending
+
+    def _launch(self, arrays: Arrays, *call: Any) -> Pending:
+        with self._ending:
+            pending = Pending(self._core.start(*call), arrays, self._ending)
+        if call[0] == "recv":
+            self._ending.add_receive(pending)
+        return pending
 
     @abstractmethod
     def _make(self, arrays: Arrays, *call: Any) -> Result: ...
@@ -178,8 +188,9 @@ class Calls(ABC, Generic[Result]):
             arrays.region(offsets, False),
             arrays.region(out, True),
         )
-        handle = self._core.start_sparse(blocks[0], places[0], block_length, output[0], chosen)
-        return self._follow(Pending(handle, arrays))
+        with self._ending:
+            handle = self._core.start_sparse(blocks[0], places[0], block_length, output[0], chosen)
+        return self._follow(Pending(handle, arrays, self._ending))
 
     def barrier(self, **options: Unpack[CallOptions]) -> Result:
         """Finishes on no rank before all have made the call, and before their queued GPU calls are done."""
@@ -200,11 +211,11 @@ class Calls(ABC, Generic[Result]):
 
 
 class StartedCalls(Calls[Pending]):
-    def __init__(self, core: _native.Communicator) -> None:
-        self._core = core
+    def __init__(self, core: _native.Communicator, ending: Ending) -> None:
+        self._core, self._ending = core, ending
 
     def _make(self, arrays: Arrays, *call: Any) -> Pending:
-        return Pending(self._core.start(*call), arrays)
+        return self._launch(arrays, *call)
 
     def _follow(self, pending: Pending) -> Pending:
         return pending

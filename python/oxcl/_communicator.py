@@ -66,8 +66,8 @@ class Communicator(Calls[int | None]):
         )
 
     def _adopt(self, core: _native.Communicator) -> Self:
-        self._core, self._start = core, StartedCalls(core)
-        _exit.communicators.add(core)
+        self._ending = _exit.communicators[core] = _exit.Ending()
+        self._core, self._start = core, StartedCalls(core, self._ending)
         return self
 
     def _child(self, core: _native.Communicator) -> "Communicator":
@@ -75,11 +75,15 @@ class Communicator(Calls[int | None]):
 
     def _make(self, arrays: Arrays, *call: Any) -> int | None:
         if not arrays.on_device:
-            source = self._core.run(*call)
+            try:
+                source = self._core.run(*call)
+            except Error as error:
+                self._ending.note(error)
+                raise
             arrays.write_back()
             return source
         # The engine keeps a started call's arrays alive until the GPU is done with them.
-        pending = Pending(self._core.start(*call), arrays)
+        pending = self._launch(arrays, *call)
         return pending.wait() if arrays.copies or call[0] in ("send", "recv") else None
 
     def _follow(self, pending: Pending) -> int | None:
@@ -110,12 +114,14 @@ class Communicator(Calls[int | None]):
 
         Every rank makes this call. One that gives no color joins none.
         """
-        core = self._core.split(color, key)
+        with self._ending:
+            core = self._core.split(color, key)
         return None if core is None else self._child(core)
 
     def subgroup(self, ranks: Iterable[int]) -> "Communicator":
         """A new communicator of the listed ranks, in that order. Only they make this call."""
-        return self._child(self._core.subgroup(list(ranks)))
+        with self._ending:
+            return self._child(self._core.subgroup(list(ranks)))
 
     def shrink(self, ranks: Iterable[int] | None = None) -> "Communicator":
         """A new communicator of the surviving ranks, in their old order. Every survivor makes this call.
@@ -127,15 +133,17 @@ class Communicator(Calls[int | None]):
 
     def abort(self, reason: str = "the program asked for it") -> None:
         """Fails the communicator, from any thread. Every call that waits raises, here and on the others."""
+        self._ending.is_known = True
         self._core.abort(reason)
 
     def check(self) -> None:
         """Raises the communicator's error, if it has failed. This does not wait for other ranks."""
-        self._core.check()
+        with self._ending:
+            self._core.check()
 
     def close(self) -> None:
         """Waits for every call that was started, leaves the group, and raises any failure."""
-        self._core.close()
+        self._ending.close(self._core)
 
     def recent_calls(self) -> list[CallRecord]:
         """The last collectives, then the last sends and receives: up to 512 of each, oldest first."""

@@ -39,6 +39,21 @@ def test_calls_follow_earlier_kernels_and_precede_later_ones(rank, device, count
                 assert (result == 6).all(), how
 
 
+@torch_ranks(2)
+def test_a_strided_receive_is_written_before_its_future_ends(rank, device, count):
+    if rank == 1:
+        time.sleep(0.5)
+        return dist.send(torch.ones(count, device=device), 0)
+    with torch.cuda.stream(torch.cuda.Stream()):
+        column = torch.zeros(count, 2, device=device)[:, 0]
+        assert not column.any()
+        future = dist.irecv(column, 1).get_future()
+        with torch.cuda.stream(torch.cuda.default_stream()):  # Where the futures' thread writes back.
+            torch.cuda._sleep(3_000_000_000)
+        future.wait()
+        assert column.all()
+
+
 def test_neither_the_host_nor_the_current_stream_waits(device, count):
     computed = FORK.Event()
 
@@ -96,5 +111,9 @@ def test_cupy_calls_take_the_current_stream_or_the_one_given(comm, device, libra
     comm.all_reduce(data, stream=stream)
     with stream:
         assert (data == 12).all()
+        comm.all_reduce(data[::2], stream=stream)
+        assert (data[::2] == 24).all() and (data[1::2] == 12).all()
+    with pytest.raises(ValueError, match="current stream"):
+        comm.all_reduce(data[::2], stream=stream)
     comm.all_reduce(tensor := torch.ones(count, dtype=torch.bfloat16, device=device))
     assert (tensor == 2).all()

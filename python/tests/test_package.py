@@ -66,11 +66,13 @@ def test_the_command():
 
 EXITS = {
     "plain": """
-        import oxcl, threading, time
+        import atexit, oxcl, threading, time
+        atexit.register(lambda: print(f"still open {comm.barrier()}"))
         comm = oxcl.Communicator()
         for _ in range(20):
             comm.start.all_reduce(bytearray(1 << 24))
-        blocked = comm.subgroup([0, 1])
+        blocked, unheard = comm.subgroup([0, 1]), comm.subgroup([0, 1])
+        unheard.start.recv(bytearray(1))
         threading.Thread(target=blocked.recv, args=(bytearray(1),), daemon=True).start()
         time.sleep(0.05)
         """,
@@ -86,8 +88,10 @@ EXITS = {
 
 @pytest.mark.parametrize("api", EXITS)
 def test_leaving_with_calls_in_flight_is_clean(api):
-    stderr = oxcl_run(2, EXITS[api]).stderr
-    assert not re.search("panic|Fatal|terminate|atexit", stderr), stderr
+    done = oxcl_run(2, EXITS[api])
+    assert not re.search("panic|Fatal|terminate|atexit", done.stderr), done.stderr
+    assert re.search("RuntimeWarning: oxcl: .*left with calls unfinished", done.stderr), done.stderr
+    assert api != "plain" or done.stdout.count("still open None") == 2
 
 
 def test_pytorchs_own_suite():

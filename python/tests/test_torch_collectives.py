@@ -9,6 +9,8 @@ import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
 from torch.distributed import ReduceOp
 
+from oxcl.torch._group import _op
+from oxcl.torch._tensors import _reduces
 from ranks import torch_ranks
 
 SIZE = 3
@@ -142,6 +144,8 @@ def test_every_collective(rank, device, layout):
         same(parts, everyone)
         run(dist.gather, place(of(rank)), parts := [blank() for _ in RANKS] if rank == 1 else None, 1)
         same(parts or everyone, everyone)
+        dist.group.WORLD.gather_single(tensor := blank(SIZE), place(of(rank)), 1).wait()
+        same([tensor], everyone if rank == 1 else [torch.zeros(count * SIZE)])
         run(dist.scatter, tensor := blank(), list(map(place, everyone)) if rank == 2 else None, 2)
         same([tensor], [of(rank)])
 
@@ -275,7 +279,7 @@ def test_objects_subgroups_and_short_forms(rank):
 @torch_ranks(SIZE)
 def test_refused_arguments_change_nothing(rank):
     tensor, parts = torch.ones(4), [torch.ones(4) for _ in RANKS]
-    shifted = torch.ones(4 * SIZE + 1)
+    group, shifted = dist.group.WORLD, torch.ones(4 * SIZE + 1)
     refusals = {
         "int16 elements can be moved, but not reduced": lambda: dist.all_reduce(tensor.short()),
         "avg is not defined for bool": lambda: dist.all_reduce(tensor.bool(), ReduceOp.AVG),
@@ -295,9 +299,31 @@ def test_refused_arguments_change_nothing(rank):
         "one tensor for each process": lambda: dist.group.WORLD.allreduce(parts),
         "tag -1": lambda: dist.send(tensor, (rank + 1) % SIZE, tag=-1),
         "root 7 is out of range": lambda: dist.group.WORLD.broadcast(tensor, 7),
+        "sum is not defined for torch.int16": lambda: group.allreduce_coalesced([tensor, tensor.short()]),
+        "but needs 12": lambda: group.reduce_scatter_tensor_coalesced([tensor] * 2, [shifted[1:], shifted]),
     }
     for text, refused in refusals.items():
         with pytest.raises(dist.DistBackendError, match=text):
             refused()
     dist.all_reduce(tensor)
     assert tensor.tolist() == [SIZE] * 4
+
+    with pytest.raises(dist.DistBackendError, match=r"overlap.*the 1 before it") as caught:
+        group.allgather_into_tensor_coalesced([torch.ones(12), shifted[1:]], [tensor, shifted[:4]])
+    assert not isinstance(caught.value, ValueError)
+
+    def accepts(method, tensors, op):
+        try:
+            return method(tensors, op).wait()
+        except ValueError:
+            return False
+
+    # What a coalesced call checks beforehand is what the engine would say.
+    ops = [getattr(ReduceOp, name) for name in ("SUM", "AVG", "PRODUCT", "MIN", "MAX", "BAND", "BOR", "BXOR")]
+    for dtype, op in itertools.product(FLOATS + INTEGERS + OTHERS, [*ops, dist._make_nccl_premul_sum(0.5)]):
+        pair = [torch.zeros(2, dtype=dtype) for _ in range(2)]
+        expected = accepts(group.allreduce, pair[:1], op)
+        assert _reduces(dtype, _op(op)) == accepts(group.allreduce_coalesced, pair, op) == expected, (
+            dtype,
+            op,
+        )

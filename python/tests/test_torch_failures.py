@@ -6,6 +6,7 @@ import signal
 import sys
 import threading
 import time
+import warnings
 from datetime import timedelta
 
 import pytest
@@ -51,7 +52,8 @@ def test_a_dead_rank_is_named(rank, device):
     with pytest.raises(dist.DistBackendError, match="rank 2 is dead"):
         dist.all_reduce(tensor)
         dist.barrier()
-    dist.destroy_process_group()
+    with warnings.catch_warnings(action="error"):
+        dist.destroy_process_group()
 
 
 @torch_ranks(2)
@@ -189,6 +191,37 @@ def test_ctrl_c_interrupts_a_blocked_call(rank):
 @torch_ranks(2)
 def test_destroying_a_group_ends_a_receive_that_nobody_answers(rank):
     work = dist.irecv(torch.ones(1), 1 - rank)
-    dist.destroy_process_group()
+    with pytest.warns(RuntimeWarning, match="left with calls unfinished"):
+        dist.destroy_process_group()
     with pytest.raises(dist.DistBackendError, match="left with calls unfinished"):
         work.wait()
+
+
+@torch_ranks(2)
+def test_an_abort_is_news_only_to_the_other_ranks(rank):
+    group, store = dist.new_group(), dist.group.WORLD.get_group_store()
+    if rank == 0:
+        store.get("started")
+        with warnings.catch_warnings(action="error"):
+            group.abort()
+        with pytest.raises(dist.DistBackendError, match="has been closed"):
+            dist.barrier(group)
+    else:
+        work = dist.all_reduce(torch.ones(3, 2).t(), group=group, async_op=True)
+        store.set("started", "")
+        until(work.is_completed)
+        with pytest.warns(RuntimeWarning, match="rank 0 aborted: its process group was aborted"):
+            dist.destroy_process_group(group)
+
+
+@torch_ranks(2)
+def test_a_finished_receive_does_not_cut_the_last_calls_short(rank):
+    if rank == 0:
+        receive = dist.irecv(torch.ones(1), 1)
+        until(receive.is_completed)
+    else:
+        dist.send(torch.ones(1), 0)
+        time.sleep(3)  # Longer than a close waits for an unfinished receive.
+    work = dist.all_reduce(tensor := torch.ones(1), async_op=True)
+    dist.destroy_process_group()
+    assert work.wait() and tensor.item() == 2

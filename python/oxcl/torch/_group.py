@@ -20,10 +20,10 @@ from torch.distributed.distributed_c10d import _world
 from .. import _native
 from .._communicator import Communicator
 from .._regions import Side, cut
-from ..errors import Error, FaultError
+from ..errors import Error
 from . import _sparse
 from ._errors import RefusedError, translate
-from ._tensors import ELEMENTS, STRIDED, Tensors, only
+from ._tensors import ELEMENTS, STRIDED, Tensors, check_all, only
 from ._work import DONE, CudaWork, HostWork, JoinedWork, Work
 
 Method = TypeVar("Method", bound=Callable[..., Work])
@@ -63,6 +63,7 @@ def _recorded(name: str) -> Callable[[Method], Method]:
                     with profiler.record_function(f"oxcl:{name}"):
                         work = method(self, *args, **kwargs)
             except Error as error:
+                self._ending.note(error)
                 raise translate(error) from error
             if self._coalesced is not None:
                 self._coalesced.append(work)
@@ -82,6 +83,7 @@ class ProcessGroupOxcl(dist.ProcessGroup):
     def __init__(self, communicator: Communicator, store: Store, devices: Sequence[str]) -> None:
         super().__init__(communicator.rank, communicator.world_size)  # type: ignore[call-arg]
         self._communicator, self._core = communicator, communicator._core
+        self._ending = communicator._ending
         self._store: Store | None = store
         self._name = ""
         self._options: _native.Options | None = None
@@ -127,21 +129,45 @@ class ProcessGroupOxcl(dist.ProcessGroup):
             return DONE
         finish = found.write_back if found.copies else None
         if found.stream is None:
-            return HostWork(self._core.start(*call), outputs, finish)
+            return HostWork(self._ending, self._core.start(*call), outputs, finish)
         found.stream.wait_stream(torch.cuda.current_stream(found.device))
-        return CudaWork(self._core.start(*call), outputs, finish, found.stream)
+        return CudaWork(self._ending, self._core.start(*call), outputs, finish, found.stream)
 
     def _transfer(self, kind: str, tensors: Any, peer: int | None, tag: int) -> Work:
         found, tensor = Tensors(None), only(tensors)
         handle = self._core.start(
             kind, found.region(tensor, kind == "recv"), None, None, self._options, peer, tag
         )
-        return HostWork(handle, [tensor], found.write_back if found.copies else None, is_transfer=True)
+        finish = found.write_back_and_wait if found.copies else None
+        work = HostWork(self._ending, handle, [tensor], finish, is_transfer=True)
+        if kind == "recv":
+            self._ending.add_receive(work)
+        return work
 
     def _each(self, method: Callable[..., Work], opts: Any, *lists: Sequence[Any]) -> Work:
         if len({len(each) for each in lists}) > 1:
             raise RefusedError(f"oxcl: {len(lists[0])} outputs do not match {len(lists[1])} inputs")
-        return JoinedWork([method(*tensors, opts) for tensors in zip(*lists, strict=True)])
+        works: list[Work] = []
+        try:
+            for tensors in zip(*lists, strict=True):
+                works.append(method(*tensors, opts))
+        except RefusedError as error:
+            if not works:
+                raise
+            # A refusal would promise that nothing has changed.
+            JoinedWork(works).wait()
+            raise dist.DistBackendError(f"{error} (the {len(works)} before it were carried out)") from error
+        return JoinedWork(works)
+
+    def _check_parts(self, wholes: Sequence[Tensor], parts: Sequence[Tensor], op: str | float | None) -> None:
+        check_all([*wholes, *parts], op)
+        for whole, part in zip(wholes, parts, strict=False):
+            wanted = (part.numel() * self._core.world_size, part.dtype, part.device)
+            if (whole.numel(), whole.dtype, whole.device) != wanted:
+                raise RefusedError(
+                    f"oxcl: a tensor has {whole.numel()} x {whole.dtype} on {whole.device}, "
+                    f"but needs {wanted[0]} x {part.dtype} on {part.device}"
+                )
 
     def allreduce(self, tensors: Any, opts: Any = None, op: Any = None) -> Work:
         # The commonest call goes straight to the engine: `_all_reduce` does the same, but more slowly.
@@ -166,6 +192,7 @@ class ProcessGroupOxcl(dist.ProcessGroup):
                         self._options if opts.timeout == _UNSET else self._options_of(opts),
                     )
                 except Error as error:
+                    self._ending.note(error)
                     raise translate(error) from error
                 return DONE
         return self._all_reduce(only(tensors), op if opts is None else opts)
@@ -180,12 +207,13 @@ class ProcessGroupOxcl(dist.ProcessGroup):
             if tensor.numel() == 1 and not found.blocks:
                 self._head_counts.append(work)
             return work
-        work = _sparse.all_reduce(self._core, tensor, _op(opts), self._options_of(opts))
+        work = _sparse.all_reduce(self._communicator, tensor, _op(opts), self._options_of(opts))
         if found.blocks:
             work.wait()
         return work
 
     def allreduce_coalesced(self, tensors: Sequence[Tensor], opts: Any = None) -> Work:
+        check_all(tensors, _op(opts), sparse=True)
         return self._each(self._all_reduce, opts, tensors)
 
     @_recorded("reduce")
@@ -221,6 +249,7 @@ class ProcessGroupOxcl(dist.ProcessGroup):
             raise RefusedError(
                 f"oxcl: each rank's list of outputs needs {len(inputs)} tensors, as the input has"
             )
+        check_all([*inputs, *(part for of_rank in outputs for part in of_rank)], None)
         return self._each(self.allgather, opts, list(zip(*outputs, strict=True)), inputs)
 
     @_recorded("all_gather")
@@ -233,6 +262,7 @@ class ProcessGroupOxcl(dist.ProcessGroup):
     def allgather_into_tensor_coalesced(
         self, outputs: Sequence[Tensor], inputs: Sequence[Tensor], opts: Any = None
     ) -> Work:
+        self._check_parts(outputs, inputs, None)
         return self._each(self._allgather_base, opts, outputs, inputs)
 
     @_recorded("reduce_scatter")
@@ -253,6 +283,7 @@ class ProcessGroupOxcl(dist.ProcessGroup):
     def reduce_scatter_tensor_coalesced(
         self, outputs: Sequence[Tensor], inputs: Sequence[Tensor], opts: Any = None
     ) -> Work:
+        self._check_parts(inputs, outputs, _op(opts))
         return self._each(self._reduce_scatter_base, opts, outputs, inputs)
 
     @_recorded("gather")
@@ -351,18 +382,15 @@ class ProcessGroupOxcl(dist.ProcessGroup):
         self._options = _native.Options(timeout=timeout.total_seconds())
 
     def abort(self) -> None:
-        self._core.abort("its process group was aborted")
+        self._communicator.abort("its process group was aborted")
         self.shutdown()
 
     def shutdown(self) -> None:
         self._store = None
         self._head_counts.clear()
-        try:
-            self._core.close()
-        except Error as error:
-            # Raising would leave PyTorch's tables half cleared. A rank that has left, or aborted, is no news.
-            if not isinstance(error, FaultError) or error.cause in ("mismatch", "broken"):
-                warnings.warn(f"oxcl: {error}", RuntimeWarning, stacklevel=3)
+        # Raising would leave PyTorch's tables half cleared.
+        if news := self._ending.close_for_news(self._core):
+            warnings.warn(news, RuntimeWarning, stacklevel=3)
 
     def getBackendName(self) -> str:
         return "oxcl"

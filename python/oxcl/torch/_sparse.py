@@ -6,13 +6,14 @@ import torch
 from torch import Tensor
 
 from .. import _native
+from .._communicator import Communicator
 from ._errors import RefusedError
 from ._tensors import Tensors
 from ._work import HostWork
 
 
 def all_reduce(
-    core: _native.Communicator, tensor: Tensor, op: str | float, options: _native.Options | None
+    comm: Communicator, tensor: Tensor, op: str | float, options: _native.Options | None
 ) -> HostWork:
     if tensor.layout is not torch.sparse_coo or op not in ("sum", "avg"):
         raise RefusedError(
@@ -25,7 +26,9 @@ def all_reduce(
     strides, lengths = torch.tensor([steps, indexed], dtype=torch.int64, device=own.device)[:, :, None]
     places = (own._indices() * strides).sum(0)
     find = Tensors(None).region
-    handle = core.start_sparse(find(own._values(), False), find(places, False), math.prod(row), None, options)
+    handle = comm._core.start_sparse(
+        find(own._values(), False), find(places, False), math.prod(row), None, options
+    )
 
     def finish() -> None:
         places = torch.empty(handle.row_count(), dtype=torch.int64, device="cpu")
@@ -34,7 +37,7 @@ def all_reduce(
         if len(places) and places[-1] >= math.prod(indexed):
             raise RefusedError(f"oxcl: another rank's sparse tensor is larger than {tuple(tensor.shape)}")
         if op == "avg":
-            values /= core.world_size
+            values /= comm.world_size
         indices = places.to(tensor.device) // strides % lengths
         total = torch.sparse_coo_tensor(
             indices, values, tensor.shape, device=tensor.device, is_coalesced=True, check_invariants=False
@@ -45,4 +48,4 @@ def all_reduce(
             # The caller may go on in another stream.
             torch.cuda.current_stream(tensor.device).synchronize()
 
-    return HostWork(handle, [tensor], finish)
+    return HostWork(comm._ending, handle, [tensor], finish)

@@ -18,6 +18,15 @@ class _Elements(dict[torch.dtype, _native.Element]):
 
 ELEMENTS = _Elements()
 STRIDED = torch.strided
+_FLOATS = {
+    torch.float64,
+    torch.float32,
+    torch.float16,
+    torch.bfloat16,
+    torch.float8_e4m3fn,
+    torch.float8_e5m2,
+}
+_INTEGERS = {torch.int8, torch.uint8, torch.int32, torch.uint32, torch.int64, torch.uint64}
 
 
 def only(tensors: Any) -> Any:
@@ -27,6 +36,28 @@ def only(tensors: Any) -> Any:
     if len(tensors) != 1:
         raise RefusedError(f"oxcl: expected one tensor for each process, not {len(tensors)}")
     return tensors[0]
+
+
+def check_all(tensors: Sequence[Tensor], op: str | float | None, sparse: bool = False) -> None:
+    """Refuses what a call on any one of them would, so that a coalesced call can do so before it starts."""
+    for tensor in tensors:
+        if not (tensor.is_cpu or tensor.is_cuda):
+            raise RefusedError(f"oxcl: a tensor is on {tensor.device}, but only cpu and cuda are supported")
+        if tensor.layout is not STRIDED and not (
+            sparse and tensor.layout is torch.sparse_coo and op in ("sum", "avg")
+        ):
+            raise RefusedError(f"oxcl: this call does not take a tensor with the layout {tensor.layout}")
+        if op is not None and not _reduces(tensor.dtype, op):
+            name = op if isinstance(op, str) else "a pre-multiplied sum"
+            raise RefusedError(f"oxcl: {name} is not defined for {tensor.dtype}")
+
+
+def _reduces(dtype: torch.dtype, op: str | float) -> bool:
+    if dtype.is_complex:
+        return op in ("sum", "avg") or not isinstance(op, str)
+    if dtype in _FLOATS:
+        return op not in ("and", "or", "xor")
+    return isinstance(op, str) and (dtype in _INTEGERS or (dtype is torch.bool and op != "avg"))
 
 
 class Tensors:
@@ -82,3 +113,9 @@ class Tensors:
                 for tensor in (original, copy) if copy.is_cuda else ():
                     tensor.record_stream(torch.cuda.current_stream(copy.device))
         self.copies = []
+
+    def write_back_and_wait(self) -> None:
+        """For a call that any thread may finish, on a stream that the caller knows nothing of."""
+        self.write_back()
+        if self.device is not None:
+            torch.cuda.current_stream(self.device).synchronize()

@@ -13,6 +13,7 @@ from torch.autograd import profiler
 from torch.futures import Future
 
 from .. import _native
+from .._exit import Ending
 from ..errors import Error
 from ._errors import translate
 from ._futures import completer
@@ -81,6 +82,7 @@ class HostWork(Work):
 
     def __init__(
         self,
+        ending: Ending,
         handle: _native.Handle,
         outputs: Sequence[Tensor],
         finish: Callable[[], None] | None,
@@ -88,7 +90,7 @@ class HostWork(Work):
     ) -> None:
         super().__init__()
         self._handle, self.outputs, self._finish, self._is_transfer = handle, outputs, finish, is_transfer
-        self._finishing = threading.Lock()
+        self._ending, self._finishing = ending, threading.Lock()
 
     def _wait(self, timeout: timedelta | None) -> None:
         try:
@@ -97,6 +99,8 @@ class HostWork(Work):
                 timeout.total_seconds() if timeout and timeout.days >= 0 else None
             )
         except (Error, TimeoutError) as error:
+            if not completer.is_this_thread():  # Nobody may ever look at a future.
+                self._ending.note(error)
             raise translate(error) from error
 
     def wait(self, timeout: timedelta | None = None) -> bool:
@@ -114,7 +118,8 @@ class HostWork(Work):
     def is_completed(self) -> bool:
         done = self._handle.done()
         if done and self._finish is not None:
-            with contextlib.suppress(dist.DistBackendError):
+            with contextlib.suppress(Error, dist.DistBackendError):
+                self._handle.wait()  # A fault stops here, so that it does not count as reported.
                 self.wait()
         return done
 
@@ -141,12 +146,13 @@ class CudaWork(HostWork):
 
     def __init__(
         self,
+        ending: Ending,
         handle: _native.Handle,
         outputs: Sequence[Tensor],
         finish: Callable[[], None] | None,
         stream: torch.cuda.Stream,
     ) -> None:
-        super().__init__(handle, outputs, None)
+        super().__init__(ending, handle, outputs, None)
         self._stream = stream
         if finish is not None:
             with torch.cuda.stream(stream):
