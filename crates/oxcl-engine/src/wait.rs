@@ -122,6 +122,8 @@ impl<'a> Waiter<'a> {
             return false;
         }
         if !self.crowded && waited < SPIN {
+            // The awaited rank may be on this core's other hardware thread.
+            (0..4).for_each(|_| std::hint::spin_loop());
             return true;
         }
         // A thread that yields to a busy one loses a whole time slice, whereas one that is woken runs at once.

@@ -44,6 +44,12 @@ pub fn every_type_and_op(ranks: usize, counts: &[usize]) -> Vec<Case> {
     cases
 }
 
+/// Calls that only move data, with buffers large enough to be written past the cache.
+pub fn large_moves(ranks: usize) -> Vec<Case> {
+    let case = |kind, count| Case { shift: 3, ..Case::new(kind, DataType::U8, OpKind::Sum, count) };
+    vec![case(Broadcast, (9 << 20) + 1), case(AllGather, (9 << 20) / ranks + 1)]
+}
+
 /// `number` cases in which every choice is random. Some have buffers of up to `most_bytes`.
 pub fn random(ranks: usize, number: usize, most_bytes: usize, seed: u64) -> Vec<Case> {
     let mut random = Rng::with_seed(seed);

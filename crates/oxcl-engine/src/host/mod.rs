@@ -116,7 +116,9 @@ impl HostExecutor {
                 progress |= channels.flush_backlog()?;
             }
             if pass.is_done() && channels.unflushed.is_empty() {
-                context.bytes_sent.fetch_add(pass.bytes_sent, Relaxed);
+                if pass.bytes_sent > 0 {
+                    context.bytes_sent.fetch_add(pass.bytes_sent, Relaxed);
+                }
                 return Ok(());
             }
             if channels.opening {

@@ -2,7 +2,7 @@
 //!
 //! Sends run ahead of steps as far as their data is ready. Neither cursor ever blocks.
 
-use oxcl_core::{Cause, ReduceOp, copy_bytes, reduce};
+use oxcl_core::{Cause, ReduceOp, copy_bytes, reduce, stream_bytes};
 use oxcl_schedule::Action;
 
 use super::program::{Program, Step, Value};
@@ -215,6 +215,7 @@ impl<'a> Pass<'a> {
         unsafe {
             match step.action {
                 Action::Copy if std::ptr::eq(operands[0].data, into) => {}
+                Action::Copy if step.streams => stream_bytes(operands[0].data, into, count * inputs[0].width),
                 Action::Copy => copy_bytes(operands[0].data, into, count * inputs[0].width),
                 action => self.program.reducer.run(operands, into, count, action == Action::Finish),
             }

@@ -10,6 +10,9 @@ use oxcl_transport::{Header, Peers};
 use super::tiling::{Stage, Tiling};
 use crate::Work;
 
+/// From this many bytes on, a call's buffers push each other out of the last-level cache.
+const LARGE_CALL: usize = 8 << 20;
+
 /// Where a block starts: bytes into one of a stage's three [`bases`](Program::bases).
 #[derive(Clone, Copy, Default)]
 pub(super) struct Location {
@@ -38,6 +41,8 @@ pub(super) struct Step {
     pub into: Location,
     pub len: usize,
     pub after_sends: bool,
+    /// Whether it writes to an output too large to stay in the cache.
+    pub streams: bool,
 }
 
 pub(super) struct Round {
@@ -92,6 +97,8 @@ impl Program {
                 }
             }
         };
+        let is_large = work.output_layout.longest().saturating_mul(work.plan.schedule.blocks as usize * size)
+            >= LARGE_CALL;
         let mut code = old.map_or_else(Code::default, |old| old.code);
         let Code { rounds, outgoing, steps, values } = &mut code;
         _ = (rounds.clear(), outgoing.clear(), steps.clear(), values.clear());
@@ -110,7 +117,15 @@ impl Program {
                 values
                     .extend(step.inputs.iter().map(|input| value(input.source, step.block, input.form, len)));
                 let into = locate(step.into, step.block);
-                steps.push(Step { action: step.action, inputs: first..values.len(), into, len, after_sends });
+                let streams = is_large && step.into == Place::Output;
+                steps.push(Step {
+                    action: step.action,
+                    inputs: first..values.len(),
+                    into,
+                    len,
+                    after_sends,
+                    streams,
+                });
             }
             rounds.push(Round { outgoing: starts.0..outgoing.len(), steps: starts.1..steps.len() });
         }

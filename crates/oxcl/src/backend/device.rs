@@ -157,6 +157,7 @@ impl Devices {
     }
 
     /// Waits for all device work that has been queued.
+    #[inline]
     pub fn drain(&mut self, patience: Patience) -> Result<(), Cause> {
         match self.gpu.as_ref().and_then(|gpu| gpu.timeline.last()) {
             Some(last) => last.wait(patience).or_else(|_| self.context.health.check()),

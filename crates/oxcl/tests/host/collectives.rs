@@ -7,6 +7,7 @@ fn conform(comm: Communicator, seed: u64) {
     let ranks = comm.world_size();
     conformance::check(&comm, &Host, &conformance::every_type_and_op(ranks, &[0, 3, 1000, 150_001]));
     conformance::check(&comm, &Host, &conformance::random(ranks, 300, 3 << 20, seed));
+    conformance::check(&comm, &Host, &conformance::large_moves(ranks));
     comm.close().unwrap();
 }
 
