@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use oxcl_core::reduce::Reducer;
-use oxcl_core::{OpKind, Signature};
+use oxcl_core::{CallKind, OpKind, Signature};
 use oxcl_schedule::{Action, Form, Place, Source};
 use oxcl_transport::{Header, Peers};
 
@@ -117,7 +117,9 @@ impl Program {
                 values
                     .extend(step.inputs.iter().map(|input| value(input.source, step.block, input.form, len)));
                 let into = locate(step.into, step.block);
-                let streams = is_large && step.into == Place::Output;
+                // A broadcast has one buffer, which streaming would only push out of the cache sooner.
+                let streams =
+                    is_large && step.into == Place::Output && work.signature.kind != CallKind::Broadcast;
                 steps.push(Step {
                     action: step.action,
                     inputs: first..values.len(),

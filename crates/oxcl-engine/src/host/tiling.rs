@@ -2,7 +2,7 @@
 //!
 //! Everything that decides the length or order of messages comes from facts that all ranks share.
 
-use oxcl_core::{Algorithm, Protocol, ReduceOp};
+use oxcl_core::{Algorithm, CallKind, Protocol, ReduceOp};
 use oxcl_schedule::Form;
 use oxcl_transport::{LOW_LATENCY_PAYLOAD, Peers};
 
@@ -15,6 +15,8 @@ const WINDOW: usize = 2;
 const STAGGER: usize = 3;
 /// On shared memory, the tiles of a round should stay in the core's own cache.
 const CACHED_TILE: usize = 128 << 10;
+/// A broadcast of one or two such tiles is cut finer, so that its receivers copy while the root still does.
+const BROADCAST_TILE: usize = 16 << 10;
 const SCRATCH_BUDGET: usize = 4 << 20;
 /// For each direction's buffers, over all sockets.
 const SOCKET_BUDGET: usize = 4 << 20;
@@ -69,8 +71,12 @@ impl Tiling {
         let rounds = work.plan.rounds.len();
         let staggered = work.signature.algorithm == Some(Algorithm::TwoLevel) && channels == 1 && rounds > 1;
         let window = if staggered { rounds } else { WINDOW.max(channels) };
+        let call = &work.signature;
+        let is_short_broadcast =
+            call.kind == CallKind::Broadcast && call.count as usize * call.dtype.size() <= 2 * CACHED_TILE;
         let message = match (peers.uses_shared_memory(), work.signature.protocol) {
             (true, Protocol::LowLatency) => LOW_LATENCY_PAYLOAD,
+            (true, _) if is_short_broadcast => BROADCAST_TILE,
             (true, _) => CACHED_TILE,
             (false, _) => usize::MAX,
         };
