@@ -87,6 +87,23 @@ fn death(_: &str) {
     assert_eq!(rank.aftermath(), Cause::Dead { ranks: vec![1] });
 }
 
+/// Rank 1 is frozen. The others name it, shrink, and go on with the same GPU.
+fn silence(_: &str) {
+    let Rank { comm, input, mut output, .. } = Rank::new();
+    if comm.rank() == 1 {
+        stall();
+    }
+    comm.all_reduce_into(&input, &mut output, ReduceOp::Sum).unwrap();
+    println!("queued");
+    output.to_vec().unwrap();
+    let error = comm.check().unwrap_err();
+    assert!(matches!(error.cause(), Some(Cause::Silent { ranks, .. }) if ranks == &[1]), "{error}");
+    let survivors = comm.shrink().unwrap();
+    survivors.all_reduce_into(&input, &mut output, ReduceOp::Sum).unwrap();
+    assert_eq!(output.to_vec().unwrap(), [2.0; LEN]);
+    survivors.close().unwrap();
+}
+
 /// The handle of the stuck call gets the error, and the rank that is late is named.
 fn lateness(_: &str) {
     let Rank { comm, stream, input, output, on_nccl } = Rank::new();
@@ -196,14 +213,14 @@ fn finished(how: &str) {
     rank.comm.check().and_then(|()| rank.comm.close()).unwrap();
 }
 
-/// Runs until all ranks but rank 1 have succeeded.
-fn all_but_rank_1(job: Job, ranks: usize, kill: bool) {
+/// Runs until all ranks but rank 1 have succeeded. That one gets `signal` once the others wait for it.
+fn all_but_rank_1(job: Job, ranks: usize, signal: Option<Signal>) {
     let mut running = job.deadline(Duration::from_secs(100)).spawn();
     let others = || (0..ranks).filter(|&rank| rank != 1);
-    if kill {
+    if let Some(signal) = signal {
         running.expect(1, "stalled");
         others().for_each(|rank| running.expect(rank, "queued"));
-        running.signal(1, Signal::KILL);
+        running.signal(1, signal);
     }
     running.until("the others to end", |running| others().all(|rank| running.status(rank).is_some()));
     assert!(others().all(|rank| running.status(rank).unwrap().success()), "{}", running.report());
@@ -213,6 +230,7 @@ pub fn register(suite: &mut Suite) {
     let scenarios = [
         ("mismatch", mismatch as fn(&str), 2),
         ("death", death, 3),
+        ("silence", silence, 3),
         ("lateness", lateness, 3),
         ("flood", flood, 2),
         ("abort", abort, 2),
@@ -227,7 +245,9 @@ pub fn register(suite: &mut Suite) {
             };
             add(suite, format!("faults::{name}::{path}"), needs, move || match name {
                 "mismatch" | "dropped" => drop(job.deadline(Duration::from_secs(100)).run()),
-                _ => all_but_rank_1(job, ranks, name == "death"),
+                "death" => all_but_rank_1(job, ranks, Some(Signal::KILL)),
+                "silence" => all_but_rank_1(job.env("OXCL_PEER_TIMEOUT", 5), ranks, Some(Signal::STOP)),
+                _ => all_but_rank_1(job, ranks, None),
             });
         }
     }
