@@ -1,6 +1,6 @@
 //! Failures between ranks while their calls are queued on the GPU.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use oxcl::cuda::{DeviceBuffer, Stream};
 use oxcl::{Backend, Call, Cause, Communicator, Error, ReduceOp};
@@ -9,6 +9,8 @@ use oxcl_testkit::{Job, Signal, Suite};
 use crate::{add, has_gpu, has_nccl, native, nccl};
 
 const LEN: usize = 4096;
+/// Starts a line that is shown, for the manual's figures. Nothing is asserted about it.
+const TIMING: &str = "a mismatch was named after";
 const SHORT: Duration = Duration::from_secs(2);
 
 /// A rank that has made one good call.
@@ -63,6 +65,7 @@ fn mismatch(_: &str) {
         rank.input = DeviceBuffer::from_slice(&rank.stream, &[1.0; LEN + 16]).unwrap();
         rank.output = DeviceBuffer::zeroed(&rank.stream, LEN + 16).unwrap();
     }
+    let called = Instant::now();
     // The other rank may have found out already.
     if rank.comm.all_reduce_into(&rank.input, &mut rank.output, ReduceOp::Sum).is_err() {
         rank.output = DeviceBuffer::from_slice(&rank.stream, &[f32::NAN]).unwrap();
@@ -71,6 +74,8 @@ fn mismatch(_: &str) {
     while rank.on_nccl && rank.comm.check().is_ok() {
         std::thread::sleep(Duration::from_millis(10));
     }
+    _ = rank.stream.synchronize().and_then(|()| rank.comm.check());
+    println!("{TIMING} {} ms, on NCCL: {}", called.elapsed().as_millis(), rank.on_nccl);
     let Cause::Mismatch { sides } = rank.aftermath() else { panic!("not a mismatch") };
     let mut sides: Vec<_> = sides.iter().map(|side| (side.ranks.clone(), side.call.count as usize)).collect();
     sides.sort();
@@ -244,7 +249,13 @@ pub fn register(suite: &mut Suite) {
                 _ => (native(name, ranks).env("OXCL_DEVICE_PATH", path), has_gpu),
             };
             add(suite, format!("faults::{name}::{path}"), needs, move || match name {
-                "mismatch" | "dropped" => drop(job.deadline(Duration::from_secs(100)).run()),
+                "mismatch" | "dropped" => {
+                    let outputs = job.deadline(Duration::from_secs(100)).run().concat();
+                    outputs
+                        .lines()
+                        .filter(|line| line.starts_with(TIMING))
+                        .for_each(|line| println!("{line}"));
+                }
                 "death" => all_but_rank_1(job, ranks, Some(Signal::KILL)),
                 "silence" => all_but_rank_1(job.env("OXCL_PEER_TIMEOUT", 5), ranks, Some(Signal::STOP)),
                 _ => all_but_rank_1(job, ranks, None),
