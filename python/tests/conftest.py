@@ -1,12 +1,16 @@
 import os
 from importlib.util import find_spec
 
+import signal
+
 import pytest
 import torch
 
 # Ranks are forked from this process, so nothing here may start the CUDA driver.
 os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
 pytest.register_assert_rewrite("ranks")
+# A shell starts background jobs with SIGINT ignored, and the ranks of the Ctrl-C tests would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(params=["cpu", "cuda"])
