@@ -1,7 +1,6 @@
 import os
-from importlib.util import find_spec
-
 import signal
+from importlib.util import find_spec
 
 import pytest
 import torch
