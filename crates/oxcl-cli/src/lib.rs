@@ -2,13 +2,16 @@
 //!
 //! It is a library so that the Python package can carry it. The command is public; this API is not.
 
+mod analyze;
 mod bench;
 mod doctor;
+mod explain;
 mod log;
 mod os;
 mod run;
 mod simulate;
 mod table;
+mod tune;
 
 use std::ffi::OsString;
 use std::io;
@@ -29,6 +32,12 @@ enum Command {
     Doctor,
     /// Predict each algorithm's time and traffic, without running anything
     Simulate(simulate::Args),
+    /// Measure the candidates, and write a tuner file
+    Tune(tune::Args),
+    /// Say what would run a call, and which rule or setting chose it
+    Explain(explain::Args),
+    /// Give a verdict on a finished or running job
+    Analyze(analyze::Args),
 }
 
 /// Why a command failed.
@@ -80,6 +89,9 @@ pub fn main_as(own_command: &[OsString], args: &[OsString]) -> u8 {
     let result = match command {
         Command::Run(run) => run.execute(),
         Command::Bench(bench) => bench.execute(own_command, &args[2..], out),
+        Command::Analyze(analyze) => analyze.execute(out),
+        Command::Explain(explain) => explain.execute(out),
+        Command::Tune(tune) => tune.execute(own_command, &args[2..], out),
         Command::Doctor => doctor::report(out),
         Command::Simulate(simulate) => simulate.report(out),
     };

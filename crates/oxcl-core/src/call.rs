@@ -48,6 +48,18 @@ named_enum! {
         SparseAllReduce = "sparse-all-reduce",
         /// The ranks divide into new communicators.
         Split = "split",
+        /// The ranks make a window.
+        CreateWindow = "create-window",
+        /// The ranks free a window.
+        FreeWindow = "free-window",
+        /// One rank writes into another's window.
+        Put = "put",
+        /// One rank reads from another's window.
+        Get = "get",
+        /// One rank signals another through a window.
+        Signal = "signal",
+        /// One rank waits for a signal.
+        WaitSignal = "wait-signal",
     }
 }
 
@@ -72,6 +84,8 @@ named_enum! {
         Native = "native",
         /// NVIDIA's NCCL.
         Nccl = "nccl",
+        /// Meta's Gloo.
+        Gloo = "gloo",
     }
 }
 
@@ -112,6 +126,8 @@ named_enum! {
         Shm = "shm",
         /// TCP sockets.
         Tcp = "tcp",
+        /// An NCCL net plugin.
+        Plugin = "plugin",
     }
 }
 
@@ -223,7 +239,7 @@ impl fmt::Display for Signature {
         write!(f, "{} #{}", self.kind, self.seq)?;
         let mut parts = Vec::new();
         match self.kind {
-            CallKind::Barrier | CallKind::Split => {}
+            CallKind::Barrier | CallKind::Split | CallKind::CreateWindow | CallKind::FreeWindow => {}
             _ if self.is_pairwise() && self.count == 0 => parts.push(format!("uneven, {}", self.dtype)),
             _ if self.is_pairwise() => {
                 parts.push(format!("uneven, {} x {} in this pair", self.count, self.dtype))

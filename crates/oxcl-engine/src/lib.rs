@@ -14,6 +14,7 @@ pub mod p2p;
 mod plan;
 pub mod wait;
 mod watchdog;
+pub mod window;
 mod work;
 
 pub use completion::{Completion, Status};

@@ -5,9 +5,14 @@
 
 #![allow(unsafe_code)]
 
+pub mod abi;
 mod find;
 mod functions;
+pub mod net;
+pub mod plugin;
+pub mod profiler;
+pub mod tuner;
 mod types;
 
 pub use functions::Nccl;
-pub use types::{Comm, Config, CudaStream, DataType, RedOp, Status, UniqueId, Version};
+pub use types::*;

@@ -26,6 +26,10 @@ pub enum Lane {
     /// Where the watchdog calls again when its link ends, to tell a cut from a death. Each further call has
     /// the next number. Always a plain socket.
     WatchAgain(u8),
+    /// One-sided calls, on one channel.
+    Window(u8),
+    /// The set-up of windows. Always a plain socket.
+    WindowControl,
 }
 
 impl Lane {
@@ -36,6 +40,8 @@ impl Lane {
             Self::PointToPoint => 0x200,
             Self::DeviceControl => 0x201,
             Self::Watch => 0x202,
+            Self::WindowControl => 0x203,
+            Self::Window(channel) => 0x400 | u16::from(channel),
             Self::WatchAgain(generation) => 0x300 | u16::from(generation),
         }
     }

@@ -58,6 +58,7 @@ impl Communicator {
 
     pub(crate) fn new(peers: Peers, config: Config, origin: Origin) -> Result<Self> {
         let context = Context::new(peers, config);
+        crate::serving::start(&context)?;
         Ok(Self {
             dispatcher: Dispatcher::new(context.clone(), origin)?,
             subgroups: Mutex::default(),

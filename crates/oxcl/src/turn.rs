@@ -1,4 +1,4 @@
-//! One collective's turn: it is numbered, recorded and routed, and a failure becomes an error.
+//! One collective's turn, and the short way for a call that repeats an earlier one.
 
 #![allow(unsafe_code)]
 
@@ -6,27 +6,28 @@ use std::sync::{Arc, MutexGuard};
 
 use oxcl_engine::host::{Arguments, HostExecutor, Program};
 use oxcl_engine::wait::Patience;
-use oxcl_engine::{Completion, Context, Work};
-use oxcl_trace::{Enqueued, Ticks};
+use oxcl_engine::{Completion, Context};
+use oxcl_trace::Enqueued;
 
-use crate::backend::Runner;
 use crate::backend::device::Devices;
 use crate::builder::Origin;
-use crate::call::{Request, Spec};
+use crate::call::Spec;
 use crate::dispatch::{Dispatcher, Job};
-use crate::planner::{RecentRoutes, Route};
+use crate::planner::RecentRoutes;
 use crate::queue::Ticket;
+use crate::record::recorded;
 use crate::repeats::{Key, Repeats};
-use crate::{Backend, CallKind, Cause, Memory, RawBuffer, Result, Signature};
+use crate::routing::work;
+use crate::{CallKind, RawBuffer, Result};
 
 /// What only the collective whose turn it is may touch.
 pub(crate) struct Runners {
-    host: HostExecutor,
+    pub host: HostExecutor,
     pub devices: Devices,
-    routes: RecentRoutes,
+    pub routes: RecentRoutes,
     repeats: Repeats,
     /// The number of the call under way, or else of the next.
-    seq: u64,
+    pub seq: u64,
 }
 
 impl Runners {
@@ -53,28 +54,6 @@ pub(crate) struct Turn<'a> {
     pub done: Option<Arc<Completion>>,
 }
 
-/// Records the call whose signature is `words`, around `run`.
-#[inline(always)]
-fn recorded<T>(
-    context: &Context,
-    words: [u64; 3],
-    enqueued: &Option<Enqueued>,
-    run: impl FnOnce() -> Result<T, Cause>,
-) -> Result<T> {
-    context.health.result()?;
-    let now = Enqueued::now();
-    context.collectives.begin(words, enqueued.unwrap_or(now), now.at);
-    let value = run().map_err(|cause| context.health.fail(Signature::from_words(words), cause))?;
-    context.collectives.end(Ticks::now());
-    Ok(value)
-}
-
-fn work<'a>(request: &Request<'a>, signature: Signature, route: &'a Route, patience: Patience) -> Work<'a> {
-    let (plan, op, input, output) = (&*route.plan, request.spec.op, request.input.data, request.output.data);
-    let [input_layout, output_layout] = request.layouts(plan.schedule.blocks);
-    Work { signature, plan, op, input, input_layout, output, output_layout, patience }
-}
-
 impl<'a> Turn<'a> {
     #[inline(always)]
     pub fn new(
@@ -89,19 +68,6 @@ impl<'a> Turn<'a> {
 
     pub fn seq(&self) -> u64 {
         self.runners.seq
-    }
-
-    /// Numbers `call`, and records it as this turn's, around `run`.
-    pub fn record<T>(
-        &mut self,
-        mut call: Signature,
-        run: impl FnOnce(&mut Self) -> Result<T, Cause>,
-    ) -> Result<T> {
-        call.seq = self.seq();
-        let (dispatcher, enqueued) = (self.dispatcher, self.enqueued);
-        let outcome = recorded(&dispatcher.context, call.to_words(), &enqueued, || run(self));
-        self.runners.seq += 1;
-        outcome
     }
 
     /// Checks and runs a call on host memory, with what is known from the last call that had the same `key`.
@@ -140,65 +106,5 @@ impl<'a> Turn<'a> {
         }
         // SAFETY: the caller vouches for the buffers.
         unsafe { self.run(&request, None) }
-    }
-
-    fn wanted(&self, request: &Request<'_>) -> Option<Backend> {
-        request.spec.options.backend.or(self.dispatcher.backend)
-    }
-
-    fn is_for_host(&self, request: &Request<'_>) -> bool {
-        let by_nccl = request.spec.kind == CallKind::Barrier && self.wanted(request) == Some(Backend::Nccl);
-        request.input.memory == Memory::Host && !by_nccl
-    }
-
-    /// Runs `request` as this turn's collective.
-    ///
-    /// # Safety
-    /// Its buffers are as [`RawBuffer::new`] requires.
-    pub unsafe fn run(&mut self, request: &Request<'_>, planned: Option<&Route>) -> Result<()> {
-        let call = planned
-            .unwrap_or_else(|| self.runners.routes.get(&self.dispatcher.planner, request))
-            .sign(request);
-        // SAFETY: the caller vouches for the buffers.
-        self.record(call, |turn| unsafe { turn.execute(request, call, planned) })
-    }
-
-    /// Runs `request` as one step of a call of another `kind`, inside [`Turn::record`].
-    ///
-    /// # Safety
-    /// As for [`Turn::run`].
-    pub unsafe fn step(&mut self, kind: CallKind, request: &Request<'_>) -> Result<(), Cause> {
-        let mut call = self.runners.routes.get(&self.dispatcher.planner, request).sign(request);
-        call.kind = kind;
-        let done = self.done.take();
-        // SAFETY: the caller vouches for the buffers.
-        let outcome = unsafe { self.execute(request, call, None) };
-        self.done = done;
-        outcome
-    }
-
-    unsafe fn execute(
-        &mut self,
-        request: &Request<'_>,
-        mut call: Signature,
-        planned: Option<&Route>,
-    ) -> Result<(), Cause> {
-        call.seq = self.seq();
-        let (wanted, is_for_host) = (self.wanted(request), self.is_for_host(request));
-        let (dispatcher, Runners { host, devices, routes, .. }) = (self.dispatcher, &mut *self.runners);
-        let route = planned.unwrap_or_else(|| routes.get(&dispatcher.planner, request));
-        // Only `native` can honour an algorithm, a protocol or channels that the user named.
-        let wanted = wanted.or(route.is_named.then_some(Backend::Native));
-        let recorded = std::mem::replace(&mut call.backend, Backend::Native);
-        let work = work(request, call, route, self.patience);
-        if call.kind == CallKind::Barrier {
-            devices.drain(self.patience)?;
-        }
-        let runner: &mut dyn Runner = if is_for_host { host } else { devices.route(&work, wanted)? };
-        if runner.name() != recorded {
-            dispatcher.context.collectives.reroute(runner.name());
-        }
-        // SAFETY: the caller vouches for the buffers.
-        unsafe { runner.run(&work, request.input.memory, &mut self.done) }
     }
 }

@@ -1,9 +1,11 @@
 //! Drives the real `oxcl` binary.
 
+mod analyze;
 mod bench;
 mod reports;
 #[cfg(unix)]
 mod run;
+mod tune;
 
 use std::io::{BufRead, BufReader, Read};
 use std::process::{Child, Command, Stdio};

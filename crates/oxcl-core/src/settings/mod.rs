@@ -6,10 +6,15 @@
 mod device;
 mod failure;
 mod general;
+mod gloo;
 mod network;
 #[cfg(test)]
 mod page;
 pub mod parse;
+mod serving;
+mod stand_in;
+mod traces;
+mod windows;
 
 use std::collections::BTreeMap;
 use std::sync::{Mutex, MutexGuard, Once};
@@ -18,6 +23,8 @@ pub use device::*;
 pub use failure::*;
 pub use general::*;
 pub use network::*;
+#[allow(unused_imports)]
+pub use {gloo::*, serving::*, stand_in::*, traces::*, windows::*};
 
 use crate::{Error, Result};
 
@@ -75,7 +82,20 @@ use settings;
 
 /// Every setting.
 pub fn all() -> impl Iterator<Item = &'static Spec> {
-    [general::GENERAL, failure::FAILURE, network::NETWORK, device::DEVICE].into_iter().flatten().copied()
+    [
+        general::GENERAL,
+        failure::FAILURE,
+        network::NETWORK,
+        device::DEVICE,
+        gloo::GLOO,
+        windows::WINDOWS,
+        traces::TRACES,
+        serving::SERVING,
+        stand_in::STAND_IN,
+    ]
+    .into_iter()
+    .flatten()
+    .copied()
 }
 
 fn nearest(name: &str, known: impl Iterator<Item = &'static str>) -> &'static str {

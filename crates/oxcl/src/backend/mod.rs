@@ -3,6 +3,7 @@
 #![allow(unsafe_code)]
 
 pub(crate) mod device;
+pub(crate) mod gloo;
 pub(crate) mod host;
 mod nccl;
 

@@ -7,10 +7,15 @@
 mod behaviour;
 mod conformance;
 mod faults;
+mod gloo;
+mod plugins;
 mod routing;
 #[path = "../sparse/device.rs"]
 mod sparse;
+mod tracing;
 mod transfers;
+mod tuning;
+mod windows;
 
 use std::sync::RwLock;
 
@@ -121,5 +126,10 @@ fn main() {
     routing::register(&mut suite);
     sparse::register(&mut suite);
     transfers::register(&mut suite);
+    gloo::register(&mut suite);
+    plugins::register(&mut suite);
+    tracing::register(&mut suite);
+    tuning::register(&mut suite);
+    windows::register(&mut suite);
     suite.run()
 }

@@ -1,0 +1,1 @@
+//! Internal to oxcl: verdicts and reports from the dumps of a job.

@@ -1,0 +1,10 @@
+//! `oxcl explain`.
+
+#[derive(clap::Args)]
+pub struct Args {}
+
+impl Args {
+    pub fn execute(self, _out: &mut impl std::io::Write) -> crate::Result {
+        Ok(())
+    }
+}

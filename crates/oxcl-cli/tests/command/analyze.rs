@@ -1,0 +1,1 @@
+//! `oxcl analyze`.

@@ -1,0 +1,6 @@
+//! Settings for the `gloo` backend.
+
+use super::settings;
+
+settings! { GLOO:
+}

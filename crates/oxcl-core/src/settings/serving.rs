@@ -1,0 +1,6 @@
+//! Settings for the Thrift and Prometheus ports.
+
+use super::settings;
+
+settings! { SERVING:
+}

@@ -1,0 +1,6 @@
+//! Settings for traces, logs and profiler plugins.
+
+use super::settings;
+
+settings! { TRACES:
+}

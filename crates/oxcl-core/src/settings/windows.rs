@@ -1,0 +1,6 @@
+//! Settings for one-sided calls.
+
+use super::settings;
+
+settings! { WINDOWS:
+}

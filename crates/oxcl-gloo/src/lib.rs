@@ -1,0 +1,1 @@
+//! Internal to oxcl: the shim around libgloo, and its loader.

@@ -1,0 +1,1 @@
+//! The C types that only a library in NCCL's place needs.

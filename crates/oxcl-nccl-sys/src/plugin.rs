@@ -1,0 +1,1 @@
+//! How plugins are found, and the logger that they are given.

@@ -1,0 +1,1 @@
+//! Internal to oxcl: traces over Thrift, and metrics for Prometheus.

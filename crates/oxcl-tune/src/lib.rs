@@ -1,0 +1,1 @@
+//! Internal to oxcl: tuner files and tuner plugins.

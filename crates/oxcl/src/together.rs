@@ -1,0 +1,1 @@
+//! Several communicators, driven by one thread.

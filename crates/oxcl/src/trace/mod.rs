@@ -1,0 +1,1 @@
+//! What this process records about its calls.

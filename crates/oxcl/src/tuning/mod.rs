@@ -1,0 +1,1 @@
+//! Rules and tuners that choose how calls run.

@@ -1,0 +1,5 @@
+//! Tests of analysis.
+
+fn main() {
+    oxcl_testkit::Suite::default().run()
+}

@@ -1,0 +1,5 @@
+//! Tests of backends.
+
+fn main() {
+    oxcl_testkit::Suite::default().run()
+}

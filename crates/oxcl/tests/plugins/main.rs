@@ -1,0 +1,5 @@
+//! Tests of plugins.
+
+fn main() {
+    oxcl_testkit::Suite::default().run()
+}

@@ -1,0 +1,5 @@
+//! Tests of tracing.
+
+fn main() {
+    oxcl_testkit::Suite::default().run()
+}

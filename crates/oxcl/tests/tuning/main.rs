@@ -1,0 +1,5 @@
+//! Tests of tuning.
+
+fn main() {
+    oxcl_testkit::Suite::default().run()
+}

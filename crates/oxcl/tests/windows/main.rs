@@ -1,0 +1,5 @@
+//! Tests of windows.
+
+fn main() {
+    oxcl_testkit::Suite::default().run()
+}
