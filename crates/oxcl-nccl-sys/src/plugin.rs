@@ -1,1 +1,0 @@
-//! How plugins are found, and the logger that they are given.
