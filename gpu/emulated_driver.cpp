@@ -8,6 +8,7 @@
 #include <unistd.h>
 
 #include <atomic>
+#include <chrono>
 #include <condition_variable>
 #include <cstdio>
 #include <cstdlib>
@@ -15,6 +16,7 @@
 #include <deque>
 #include <functional>
 #include <map>
+#include <memory>
 #include <mutex>
 #include <string>
 #include <thread>
@@ -29,6 +31,7 @@ static struct { unsigned x; } threadIdx{0}, blockDim{1}, blockIdx, gridDim;
 #define __noinline__
 #define __shared__ static
 #define __syncthreads_or(flag) (flag)
+#define __syncwarp()
 #define __threadfence()
 #define __threadfence_system() std::atomic_thread_fence(std::memory_order_seq_cst)
 
@@ -49,7 +52,7 @@ struct Stream {
 
 struct WordOp {
   int operation;
-  u64 address, value, padding[3];
+  u64 address, value, flags, padding[2];
 };
 
 struct RowCopy {
@@ -63,14 +66,21 @@ struct RowCopy {
 
 struct Range {
   size_t bytes;
-  int device;
+  int device;  // -1 for pinned host memory
+  u64 id;
+};
+
+struct Event {
+  u64 task;
+  // Null unless it is timed.
+  std::shared_ptr<std::chrono::steady_clock::time_point> time;
 };
 
 struct Gpu {
   std::mutex mutex;
   std::condition_variable changed;
   std::deque<std::function<void()>> tasks;
-  u64 queued = 0, finished = 0, streams = 0;
+  u64 queued = 0, finished = 0, streams = 0, allocations = 0;
   Stream default_stream{};
   std::map<u64, Range> memory;
   std::map<u64, size_t> created;
@@ -114,9 +124,16 @@ int wait_for(const u64& counter) {
   return 0;
 }
 
-void remember(u64 address, size_t bytes) {
+template <class Argument>
+int launch(void* kernel, u32 blocks, Stream* stream, void* argument) {
+  return enqueue(stream, [=, copy = *(Argument*)argument] {
+    for (gridDim.x = blocks, blockIdx.x = 0; blockIdx.x < blocks; blockIdx.x++) ((void (*)(Argument))kernel)(copy);
+  });
+}
+
+void remember(u64 address, size_t bytes, bool pinned = false) {
   std::lock_guard lock(gpu().mutex);
-  gpu().memory[address] = {bytes, int(contexts[depth - 1] - 1)};
+  gpu().memory[address] = {bytes, pinned ? -1 : int(contexts[depth - 1] - 1), ++gpu().allocations};
 }
 
 void forget(u64 address) {
@@ -145,24 +162,16 @@ int cuCtxGetDevice(int* device) { return depth ? *device = contexts[depth - 1] -
 int cuModuleLoadData(void** module, const void*) { return *module = nullptr, wait_for(gpu().queued); }
 int cuFuncGetAttribute(int* value, int, void*) { return *value = 1024, 0; }
 
-int cuModuleGetFunction(void (**function)(Launch), void*, const char* name) {
-  if (!strcmp(name, "oxcl_scatter")) return *(void**)function = (void*)oxcl_scatter, 0;
-#define NAMED(kernel) if (!strcmp(name, #kernel)) return *function = kernel, 0;
-  NAMED(oxcl_copy) NAMED(oxcl_int8) NAMED(oxcl_int32) NAMED(oxcl_int64)
-  NAMED(oxcl_float8) NAMED(oxcl_float16) NAMED(oxcl_float32) NAMED(oxcl_float64)
+int cuModuleGetFunction(void** function, void*, const char* name) {
+#define NAMED(kernel) if (!strcmp(name, #kernel)) return *function = (void*)kernel, 0;
+  NAMED(oxcl_copy) NAMED(oxcl_int8) NAMED(oxcl_int32) NAMED(oxcl_int64) NAMED(oxcl_scatter)
+  NAMED(oxcl_float8) NAMED(oxcl_float16) NAMED(oxcl_float32) NAMED(oxcl_float64) NAMED(oxcl_unpack)
   return NOT_FOUND;
 }
 
-int cuLaunchKernel(void (*kernel)(Launch), u32 blocks, u32, u32, u32, u32, u32, u32, Stream* stream, void** arguments,
-                   void**) {
-  if ((void*)kernel == (void*)oxcl_scatter) {
-    return enqueue(stream, [=, scatter = *(Scatter*)arguments[0]] {
-      for (gridDim.x = blocks, blockIdx.x = 0; blockIdx.x < blocks; blockIdx.x++) oxcl_scatter(scatter);
-    });
-  }
-  return enqueue(stream, [=, launch = *(Launch*)arguments[0]] {
-    for (gridDim.x = blocks, blockIdx.x = 0; blockIdx.x < blocks; blockIdx.x++) kernel(launch);
-  });
+int cuLaunchKernel(void* kernel, u32 blocks, u32, u32, u32, u32, u32, u32, Stream* stream, void** arguments, void**) {
+  auto typed = kernel == oxcl_scatter ? launch<Scatter> : kernel == oxcl_unpack ? launch<Unpack> : launch<Launch>;
+  return typed(kernel, blocks, stream, arguments[0]);
 }
 
 int cuStreamCreateWithPriority(Stream** stream, unsigned, int) {
@@ -184,18 +193,30 @@ int cuStreamQuery(Stream* stream) {
   return gpu().finished >= named(stream).last_task ? 0 : NOT_READY;
 }
 
-// An event is the number of a task.
-int cuEventCreate(u64** event, unsigned) { return depth ? *event = new u64(0), 0 : INVALID_CONTEXT; }
-int cuEventDestroy_v2(u64* event) { return delete event, 0; }
-
-int cuEventRecord(u64* event, Stream* stream) {
-  std::lock_guard lock(gpu().mutex);
-  return *event = named(stream).last_task, 0;
+int cuEventCreate(Event** event, unsigned flags) {
+  if (!depth) return INVALID_CONTEXT;
+  return *event = new Event{0, flags & 2 ? nullptr : std::make_shared<std::chrono::steady_clock::time_point>()}, 0;
 }
 
-int cuEventQuery(u64* event) {
+int cuEventDestroy_v2(Event* event) { return delete event, 0; }
+// The one queue has everything in order already.
+int cuStreamWaitEvent(Stream*, Event*, unsigned) { return depth ? 0 : INVALID_CONTEXT; }
+
+int cuEventRecord(Event* event, Stream* stream) {
+  if (event->time) enqueue(stream, [time = event->time] { *time = std::chrono::steady_clock::now(); });
   std::lock_guard lock(gpu().mutex);
-  return gpu().finished >= *event ? 0 : NOT_READY;
+  return event->task = named(stream).last_task, 0;
+}
+
+int cuEventQuery(Event* event) {
+  std::lock_guard lock(gpu().mutex);
+  return gpu().finished >= event->task ? 0 : NOT_READY;
+}
+
+int cuEventElapsedTime(float* milliseconds, Event* start, Event* end) {
+  if (!start->time || !end->time) return INVALID_VALUE;
+  if (cuEventQuery(start) || cuEventQuery(end)) return NOT_READY;
+  return *milliseconds = std::chrono::duration<float, std::milli>(*end->time - *start->time).count(), 0;
 }
 
 int cuStreamBatchMemOp_v2(Stream* stream, u32 count, const WordOp* first, u32) {
@@ -204,19 +225,23 @@ int cuStreamBatchMemOp_v2(Stream* stream, u32 count, const WordOp* first, u32) {
     for (const WordOp& op : ops) {
       auto& word = *(std::atomic<u64>*)op.address;
       if (op.operation == 5) word = op.value;
-      for (int tries = 0; op.operation == 4 && (long long)(word - op.value) < 0; tries++) {
+      auto holds = [&] { return u32(op.flags) == 1 ? word == op.value : (long long)(word - op.value) >= 0; };
+      for (int tries = 0; op.operation == 4 && !holds(); tries++) {
         tries < 50 ? sched_yield() : usleep(100);
       }
     }
   });
 }
 
-int cuPointerGetAttribute(int* value, int attribute, u64 address) {
+int cuPointerGetAttribute(void* value, int attribute, u64 address) {
   std::lock_guard lock(gpu().mutex);
   auto found = gpu().memory.upper_bound(address);
   if (found == gpu().memory.begin()) return INVALID_VALUE;
   auto [start, range] = *--found;
-  return address - start < range.bytes ? *value = attribute == 9 ? range.device : 2, 0 : INVALID_VALUE;
+  if (address - start >= range.bytes) return INVALID_VALUE;
+  if (attribute == 2) return *(int*)value = range.device < 0 ? 1 : 2, 0;
+  if (attribute == 9) return *(int*)value = std::max(range.device, 0), 0;
+  return *(u64*)value = attribute == 7 ? range.id : attribute == 11 ? start : range.bytes, 0;
 }
 
 int cuMemGetInfo_v2(size_t* free, size_t* total) {
@@ -244,8 +269,8 @@ int cuMemcpy2DAsync_v2(const RowCopy* rows, Stream* stream) {
   });
 }
 
-int cuMemHostRegister_v2(void*, size_t, unsigned) { return depth ? 0 : INVALID_CONTEXT; }
-int cuMemHostUnregister(void*) { return wait_for(gpu().queued); }
+int cuMemHostRegister_v2(u64 host, size_t bytes, unsigned) { return depth ? remember(host, bytes, true), 0 : INVALID_CONTEXT; }
+int cuMemHostUnregister(u64 host) { return wait_for(gpu().queued), forget(host), 0; }
 int cuMemHostGetDevicePointer_v2(void** address, void* host, unsigned) { return *address = host, 0; }
 int cuMemGetAllocationGranularity(size_t* granule, const void*, int) { return *granule = 2 << 20, 0; }
 
@@ -263,6 +288,11 @@ int cuMemRelease(u64 handle) {
 }
 
 int cuMemExportToShareableHandle(int* file, u64 handle, int, u64) { return (*file = dup(handle)) < 0; }
+// Nothing can be read through this DMA-BUF.
+int cuMemGetHandleForAddressRange(int* file, u64 address, size_t bytes, int, u64) {
+  return (address | bytes) % 4096 ? INVALID_VALUE : (*file = memfd_create("emulated DMA-BUF", MFD_CLOEXEC)) < 0;
+}
+
 int cuMemImportFromShareableHandle(u64* handle, long file, int) { return int(*handle = dup(file)) < 0; }
 int cuMemAddressFree(void* address, size_t bytes) { return munmap(address, bytes) != 0; }
 int cuMemUnmap(u64 address, size_t) { return wait_for(gpu().queued), forget(address), 0; }

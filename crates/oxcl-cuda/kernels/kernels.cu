@@ -317,3 +317,4 @@ KERNEL(oxcl_float32, float, 1, 4)
 KERNEL(oxcl_float64, double, 1, 4)
 
 #include "scatter.cuh"
+#include "unpack.cuh"

@@ -15,9 +15,6 @@ const MULTIPROCESSOR_COUNT: c_int = 16;
 const CAPABILITY_MAJOR: c_int = 75;
 const CAPABILITY_MINOR: c_int = 76;
 const SHARES_BY_DESCRIPTOR: c_int = 103;
-const POINTER_MEMORY_TYPE: c_int = 2;
-const POINTER_DEVICE: c_int = 9;
-const HOST_MEMORY: c_int = 1;
 
 /// A GPU. Once opened, it stays open for the life of the process.
 pub struct Device {
@@ -99,22 +96,6 @@ impl Device {
         Ok(open.entry(ordinal).or_insert(Box::leak(Box::new(device))))
     }
 
-    /// The GPU whose memory holds `address`; `None` for host memory, pinned or not.
-    pub fn holding(address: u64) -> Result<Option<&'static Self>> {
-        let driver = Driver::get()?;
-        let ask = |attribute| {
-            let mut value: c_int = 0;
-            // SAFETY: both attributes are 32 bits wide, and the driver only looks the address up.
-            let status =
-                unsafe { (driver.cuPointerGetAttribute)((&raw mut value).cast(), attribute, address) };
-            (status == 0).then_some(value)
-        };
-        match ask(POINTER_MEMORY_TYPE).filter(|&kind| kind != HOST_MEMORY).and_then(|_| ask(POINTER_DEVICE)) {
-            Some(ordinal) => Self::open(ordinal as usize).map(Some),
-            None => Ok(None),
-        }
-    }
-
     /// The GPU of the calling thread's current context, if it has one.
     pub fn in_use() -> Result<Option<&'static Self>> {
         let (driver, mut ordinal) = (Driver::get()?, 0);
@@ -140,7 +121,11 @@ impl Device {
 
     /// Whether its memory can be handed to other processes, as a [`Shareable`](crate::Shareable).
     pub fn can_share(&self) -> bool {
-        attribute(self.driver, self.id, SHARES_BY_DESCRIPTOR).is_ok_and(|supported| supported != 0)
+        self.has(SHARES_BY_DESCRIPTOR)
+    }
+
+    pub(crate) fn has(&self, ability: c_int) -> bool {
+        attribute(self.driver, self.id, ability).is_ok_and(|supported| supported != 0)
     }
 
     /// Whether its kernels can read the memory of the GPU named `uuid`, which this process may not even see.

@@ -112,10 +112,12 @@ functions! {
     cuStreamIsCapturing(Handle, *mut c_int);
     cuStreamQuery(Handle);
     cuStreamSynchronize(Handle);
+    cuStreamWaitEvent(Handle, Handle, c_uint);
     cuStreamBatchMemOp_v2(Handle, c_uint, *mut WordOp, c_uint);
     cuEventCreate(*mut Handle, c_uint);
     cuEventRecord(Handle, Handle);
     cuEventQuery(Handle);
+    cuEventElapsedTime(*mut f32, Handle, Handle);
     cuEventDestroy_v2(Handle);
     cuPointerGetAttribute(*mut c_void, c_int, u64);
     cuMemGetInfo_v2(*mut usize, *mut usize);
@@ -131,6 +133,7 @@ functions! {
     cuMemCreate(*mut u64, usize, *const AllocationProperties, u64);
     cuMemRelease(u64);
     cuMemExportToShareableHandle(*mut c_void, u64, c_int, u64);
+    cuMemGetHandleForAddressRange(*mut c_void, u64, usize, c_int, u64);
     cuMemImportFromShareableHandle(*mut u64, *mut c_void, c_int);
     cuMemAddressReserve(*mut u64, usize, usize, u64, u64);
     cuMemAddressFree(u64, usize);
@@ -153,7 +156,7 @@ pub(crate) fn unavailable(reason: impl Into<String>) -> Error {
 
 impl Driver {
     /// The table, with CUDA not necessarily initialised.
-    fn loaded() -> Result<&'static Self> {
+    pub fn loaded() -> Result<&'static Self> {
         static DRIVER: OnceLock<Result<Driver, String>> = OnceLock::new();
         let load = || {
             // SAFETY: the driver's initialisers are sound to run at any time.

@@ -44,25 +44,33 @@ fn reducing_kernel(dtype: DataType) -> usize {
     }
 }
 
-/// The kernels that run steps, and the one that scatters.
-pub(crate) struct Kernels([Handle; KERNELS.len()], pub Handle);
+/// The functions of the module.
+pub(crate) struct Kernels {
+    steps: [Handle; KERNELS.len()],
+    pub scatter: Handle,
+    pub unpack: Handle,
+}
 
 impl Kernels {
     pub fn load(current: &Current) -> Result<Self> {
         let (driver, mut module) = (current.device.driver, ptr::null_mut());
         // SAFETY: `PTX` is a C string. The module is never unloaded.
         unsafe { cuda!(driver, cuModuleLoadData(&mut module, PTX.as_ptr().cast())) }?;
-        let mut kernels = Self([ptr::null_mut(); KERNELS.len()], ptr::null_mut());
-        let named = kernels.0.iter_mut().zip(KERNELS.map(|(name, _)| name));
-        for (function, name) in named.chain([(&mut kernels.1, c"oxcl_scatter")]) {
+        let find = |name: &CStr| -> Result<Handle> {
+            let mut function = ptr::null_mut();
             // SAFETY: the name is a C string, and both are valid places for the answers.
             unsafe {
-                cuda!(driver, cuModuleGetFunction(function, module, name.as_ptr()))?;
+                cuda!(driver, cuModuleGetFunction(&mut function, module, name.as_ptr()))?;
                 // Asking about a function makes a lazy driver load it now, and not at its first launch.
-                cuda!(driver, cuFuncGetAttribute(&mut 0, 0, *function))?;
+                cuda!(driver, cuFuncGetAttribute(&mut 0, 0, function))?;
             }
+            Ok(function)
+        };
+        let mut steps = [ptr::null_mut(); KERNELS.len()];
+        for (function, (name, _)) in steps.iter_mut().zip(KERNELS) {
+            *function = find(name)?;
         }
-        Ok(kernels)
+        Ok(Self { steps, scatter: find(c"oxcl_scatter")?, unpack: find(c"oxcl_unpack")? })
     }
 }
 
@@ -419,7 +427,7 @@ impl<'a> Launcher<'a> {
         };
         static STAMPS: AtomicU64 = AtomicU64::new(1);
         self.launch.stamp = STAMPS.fetch_add(1, Relaxed);
-        let (function, stream) = (self.kernels.0[kernel], self.stream.raw());
+        let (function, stream) = (self.kernels.steps[kernel], self.stream.raw());
         let mut arguments = [(&raw mut self.launch).cast()];
         let (arguments, extra) = (arguments.as_mut_ptr(), ptr::null_mut());
         // SAFETY: the driver copies the argument now, and the caller of `new` vouches for its addresses.

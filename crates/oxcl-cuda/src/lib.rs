@@ -9,18 +9,23 @@
 
 mod device;
 mod driver;
+mod event;
 mod launch;
 mod memory;
+pub mod placement;
 mod scatter;
 mod shareable;
 mod stream;
+mod unpack;
 
 pub use device::{Current, Device};
 pub use driver::version;
+pub use event::Event;
 pub use launch::{
     Call, Compute, Envelope, Input, Launcher, Status, Target, Trouble, Width, not_a_number, spill_slots,
 };
 pub use memory::{Allocation, Pinned};
 pub use scatter::{Pieces, Scatter};
 pub use shareable::Shareable;
-pub use stream::{Event, OwnedStream, Stream, WordOps};
+pub use stream::{OwnedStream, Stream, WordOps};
+pub use unpack::{Slice, unpack};

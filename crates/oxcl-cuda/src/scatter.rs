@@ -101,7 +101,7 @@ impl Scatter {
             Argument { into, from, pieces, piece_count, sources, dtype: self.dtype as u32, unused: 0 };
         let mut arguments = [(&raw mut argument).cast()];
         let (arguments, extra) = (arguments.as_mut_ptr(), ptr::null_mut());
-        let (function, _current) = (device.kernels()?.1, device.enter()?);
+        let (function, _current) = (device.kernels()?.scatter, device.enter()?);
         // SAFETY: the driver copies the argument now, and the caller vouches for its addresses.
         unsafe {
             cuda!(

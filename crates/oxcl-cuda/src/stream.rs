@@ -10,7 +10,7 @@ use crate::driver::{Handle, NOT_READY, RowCopy, Rows, WordOp, cuda};
 use crate::{Current, Device};
 
 const NON_BLOCKING: c_uint = 1;
-const NO_TIMING: c_uint = 2;
+const EQUAL: u64 = 1;
 const WAIT_64: c_int = 4;
 const WRITE_64: c_int = 5;
 const MOST_WORD_OPS: usize = 255;
@@ -192,45 +192,6 @@ impl Drop for OwnedStream {
     }
 }
 
-/// A place in a stream.
-#[derive(Debug)]
-pub struct Event {
-    device: &'static Device,
-    raw: Handle,
-}
-
-impl Event {
-    /// The place after all the work that `stream` has now.
-    pub fn after(stream: Stream) -> Result<Self> {
-        let (device, mut raw) = (stream.device, ptr::null_mut());
-        let _current = device.enter()?;
-        // SAFETY: `raw` is a valid place for the answer.
-        unsafe { cuda!(device.driver, cuEventCreate(&mut raw, NO_TIMING)) }?;
-        let event = Self { device, raw };
-        // SAFETY: the event and the stream exist.
-        unsafe { cuda!(device.driver, cuEventRecord(raw, stream.raw)) }.map(|()| event)
-    }
-
-    /// Whether the stream has got there.
-    pub fn is_reached(&self) -> Result<bool> {
-        let _current = self.device.enter()?;
-        // SAFETY: the event exists.
-        match unsafe { (self.device.driver.cuEventQuery)(self.raw) } {
-            NOT_READY => Ok(false),
-            status => self.device.driver.check("cuEventQuery", status).map(|()| true),
-        }
-    }
-}
-
-impl Drop for Event {
-    fn drop(&mut self) {
-        if let Ok(_current) = self.device.enter() {
-            // SAFETY: the event is ours. The driver keeps it until the stream has got there.
-            unsafe { (self.device.driver.cuEventDestroy_v2)(self.raw) };
-        }
-    }
-}
-
 /// Writes to 64-bit words and waits for them, gathered so that a stream takes them in one driver call.
 ///
 /// A stream that waits for a word holds no part of the GPU, so other processes can use it meanwhile.
@@ -246,6 +207,11 @@ impl WordOps {
     /// Adds a wait until the word, read as signed, is at least `value`.
     pub fn wait(&mut self, address: u64, value: u64) {
         self.0.push(WordOp { operation: WAIT_64, address, value, flags_and_padding: [0; 3] });
+    }
+
+    /// Adds a wait until the word is `value`.
+    pub fn wait_for_equal(&mut self, address: u64, value: u64) {
+        self.0.push(WordOp { operation: WAIT_64, address, value, flags_and_padding: [EQUAL, 0, 0] });
     }
 
     /// Queues what was gathered, in order, and forgets it.

@@ -1,30 +1,14 @@
-//! The kernels against the host's reduction, bit for bit.
-
-#![allow(unsafe_code)]
+//! The kernels that run steps, against the host's reduction, bit for bit.
 
 use std::sync::Arc;
 
 use oxcl_core::reduce::{self, Reducer};
 use oxcl_core::{DataType, F8E4M3, F8E5M2, OpKind, ReduceOp, Scalar, bf16, f16};
-use oxcl_cuda::{
-    Allocation, Call, Compute, Device, Input, Launcher, OwnedStream, Status, Target, Width, spill_slots,
-};
+use oxcl_cuda::{Call, Compute, Input, Launcher, OwnedStream, Status, Target, Width, spill_slots};
 
-/// The same bytes on the host and on the device.
-struct Mirror {
-    host: Vec<u8>,
-    device: Allocation,
-}
+use crate::{Mirror, stream};
 
 impl Mirror {
-    fn new(stream: &Arc<OwnedStream>, host: Vec<u8>) -> Self {
-        let device = Allocation::new(stream.clone(), host.len()).unwrap();
-        // SAFETY: both hold `host.len()` bytes, and the copy ends before `host` moves.
-        unsafe { stream.copy(device.address(), host.as_ptr() as u64, host.len()) }.unwrap();
-        stream.synchronize().unwrap();
-        Self { host, device }
-    }
-
     fn run(
         &self,
         dtype: DataType,
@@ -54,22 +38,6 @@ impl Mirror {
         steps(&mut launcher);
         launcher.launch().unwrap();
     }
-
-    /// Compares the first `len` bytes, so that a write out of bounds shows too.
-    fn compare(&self, len: usize, case: &str) {
-        let (stream, mut got) = (self.device.stream(), vec![0u8; len]);
-        // SAFETY: both hold `len` bytes, and the copy ends before `got` is read.
-        unsafe { stream.copy(got.as_mut_ptr() as u64, self.device.address(), len) }.unwrap();
-        stream.synchronize().unwrap();
-        if let Some(at) = (0..len).find(|&at| got[at] != self.host[at]) {
-            let near = at.saturating_sub(8)..len.min(at + 8);
-            panic!("{case}: at byte {at}, got {:02x?}, not {:02x?}", &got[near.clone()], &self.host[near]);
-        }
-    }
-}
-
-fn stream() -> Arc<OwnedStream> {
-    Arc::new(OwnedStream::new(Device::open(0).unwrap()).unwrap())
 }
 
 /// One element: any bits, an edge case, or a number near 1, where sums round and do not overflow.
