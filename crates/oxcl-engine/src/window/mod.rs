@@ -1,1 +1,5 @@
 //! One-sided calls.
+
+mod registry;
+
+pub use self::registry::{Registry, Report};
