@@ -59,6 +59,11 @@ impl Ticks {
         Self(ticks + 1)
     }
 
+    /// In nanoseconds since 1970, as dumps have times.
+    pub fn unix_ns(self) -> u64 {
+        Self::calendar()(self.0).duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_nanos() as u64
+    }
+
     /// A function from ticks to times, at the rate that the counter has run so far.
     pub(crate) fn calendar() -> impl Fn(u64) -> SystemTime {
         let seconds_per_tick = ORIGIN.instant.elapsed().as_secs_f64() / Self::now().0 as f64;

@@ -25,7 +25,8 @@ static VERSION: AtomicU64 = AtomicU64::new(0);
 static HISTORY: Mutex<VecDeque<Training>> = Mutex::new(VecDeque::new());
 
 /// The training context at one moment.
-#[derive(Debug, Clone, Default, PartialEq, Eq)]
+#[derive(Debug, Clone, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+#[serde(default)]
 #[non_exhaustive]
 pub struct Training {
     /// The job's name.

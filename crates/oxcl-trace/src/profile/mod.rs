@@ -1,0 +1,5 @@
+//! Events for a profiler.
+
+mod net;
+
+pub use self::net::{net_callback, net_parent};
