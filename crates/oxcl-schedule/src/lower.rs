@@ -35,7 +35,8 @@ pub(crate) fn lower(pattern: Pattern, plan: Plan) -> Schedule {
         values: load.passed.max(1),
         sends_partials: load.partials && pattern.reduces(),
     };
-    Schedule { rank, blocks, bounds, rounds: stages.into_iter().map(|stage| lowering.round(stage)).collect() }
+    let rounds = stages.into_iter().map(|stage| lowering.round(stage)).collect();
+    Schedule { rank, blocks, bounds, rounds, longest_message: 1 << (usize::BITS - 1) }
 }
 
 impl Lowering {

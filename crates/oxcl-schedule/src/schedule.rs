@@ -148,4 +148,6 @@ pub struct Schedule {
     pub bounds: Bounds,
     /// The rounds, in order.
     pub rounds: Vec<Round>,
+    /// The most bytes that an executor may put in one message: a power of two, the same on every rank.
+    pub longest_message: usize,
 }

@@ -10,7 +10,7 @@ use oxcl_engine::{Context, Plan};
 use oxcl_schedule::{Fabric, Pattern};
 
 use crate::call::Request;
-use crate::{Algorithm, CallKind, Error, OpKind, Protocol, Result, Signature};
+use crate::{Algorithm, Backend, CallKind, Error, OpKind, Protocol, Result, Signature};
 
 /// Up to this many bytes, a flag in every cache line is quicker than a buffer.
 const LOW_LATENCY_BYTES: usize = 256;
@@ -23,6 +23,8 @@ pub(crate) struct Route {
     pub plan: Arc<Plan>,
     /// Whether the user named any of the choices.
     pub is_named: bool,
+    /// The backend that a hint sends this kind of call to. It is never `nccl` for host buffers.
+    pub backend: Option<Backend>,
     algorithm: Algorithm,
     protocol: Protocol,
     channels: u16,
@@ -90,6 +92,23 @@ impl Planner {
         }
     }
 
+    /// The backend that a hint sends this kind of call to, sends and receives included.
+    pub fn backend(&self, call: &Signature) -> Option<Backend> {
+        let setting = match call.kind {
+            CallKind::AllReduce => &settings::ALL_REDUCE_BACKEND,
+            CallKind::Broadcast => &settings::BROADCAST_BACKEND,
+            CallKind::Reduce => &settings::REDUCE_BACKEND,
+            CallKind::AllGather => &settings::ALL_GATHER_BACKEND,
+            CallKind::ReduceScatter => &settings::REDUCE_SCATTER_BACKEND,
+            CallKind::AllToAll => &settings::ALL_TO_ALL_BACKEND,
+            CallKind::Gather => &settings::GATHER_BACKEND,
+            CallKind::Scatter => &settings::SCATTER_BACKEND,
+            CallKind::Barrier => &settings::BARRIER_BACKEND,
+            _ => &settings::SEND_RECV_BACKEND,
+        };
+        self.context.config.get(setting).filter(|&backend| call.device || backend != Backend::Nccl)
+    }
+
     fn supports(&self, call: &Signature, algorithm: Algorithm) -> bool {
         oxcl_schedule::supports(pattern(call, algorithm), &self.context.topology)
     }
@@ -154,6 +173,7 @@ impl Planner {
             is_named: self.named(request).is_some()
                 || options.protocol.is_some()
                 || options.channels.is_some(),
+            backend: self.backend(&request.signature),
             algorithm,
             protocol,
             channels: options.channels.or(self.channels).unwrap_or(0) as u16,

@@ -1,35 +1,45 @@
-//! Settings for how calls are routed and run.
+//! Settings for how calls are run, which are fixed when a communicator is made.
 
 use std::time::Duration;
 
 use super::{parse, settings};
-use crate::{Algorithm, Backend, MAX_CHANNELS, Protocol};
+use crate::Backend;
 
-fn pat_average_hint(text: &str) -> Result<bool, String> {
-    match text.trim() {
-        "avg:patavg" => Ok(true),
-        "" | "orig" => Ok(false),
-        _ => Err("expected avg:patavg or orig".to_owned()),
+/// NCCL spells `auto` as a negative number.
+fn is_auto(text: &str) -> bool {
+    text.trim().eq_ignore_ascii_case("auto") || text.trim().parse::<i64>().is_ok_and(i64::is_negative)
+}
+
+fn threads(text: &str) -> Result<Option<u32>, String> {
+    match text.trim().parse() {
+        Ok(threads @ 32..=1024) if threads % 32 == 0 => Ok(Some(threads)),
+        _ if is_auto(text) => Ok(None),
+        _ => Err("expected a multiple of 32 up to 1024, or auto".to_owned()),
+    }
+}
+
+fn buffer_size(text: &str) -> Result<Option<usize>, String> {
+    match parse::bytes(text) {
+        Ok(bytes @ 1024..) => Ok(Some(1 << bytes.ilog2())),
+        _ if is_auto(text) => Ok(None),
+        _ => Err("expected a size of 1K or more, or auto".to_owned()),
     }
 }
 
 settings! { GENERAL:
-    /// The backend: `native` or `nccl`. With `auto`, device buffers go to NCCL when every rank has it and a
-    /// GPU of its own, and all else to `native`.
+    /// The backend: `native`, `nccl` or `gloo`. With `auto`, device buffers go to NCCL when every rank has it and
+    /// a GPU of its own, and all else to `native`.
     shared BACKEND: Option<Backend> = parse::auto_or, "backend", ["OXCL_BACKEND"], "auto";
     /// Seconds that a call, or start-up, may wait for other ranks.
     local TIMEOUT: Duration = parse::seconds, "timeout", ["OXCL_TIMEOUT"], "600";
-    /// The algorithm for every `native` call that can use it. With `auto`, a cost model chooses.
-    shared ALGORITHM: Option<Algorithm> = parse::auto_or, "algorithm", ["OXCL_ALGORITHM"], "auto";
-    /// The protocol on shared memory: `ll` or `simple`. With `auto`, the message size chooses.
-    shared PROTOCOL: Option<Protocol> = parse::auto_or, "protocol", ["OXCL_PROTOCOL"], "auto";
-    /// Sockets per peer for host calls (at most 8 are used), and CUDA blocks per kernel for device calls.
-    shared CHANNELS: Option<usize> = parse::auto_or_number::<1, MAX_CHANNELS>, "channels", ["OXCL_CHANNELS"], "auto";
-    /// Lets the cost model choose algorithms that add floats in another order than the fixed one.
-    shared ANY_ORDER: bool = parse::switch, "any_order", ["OXCL_ANY_ORDER"], "0";
-    /// Runs every averaging reduce-scatter by PAT, with one division at the final write. This wins over
-    /// `ncclx.comm.algo_reducescatter`.
-    shared PAT_AVERAGE: bool = parse::switch, "pat_average", ["NCCL_REDUCESCATTER_PAT_AVG_ENABLE"], "0";
-    /// `avg:patavg` turns on what `pat_average` does.
-    shared PAT_AVERAGE_HINT: bool = pat_average_hint, "ncclx.comm.algo_reducescatter", [], "orig";
+    /// Threads in each CUDA block of `native`'s collectives. At most 256 are used.
+    local THREADS: Option<u32> = threads, "threads", ["OXCL_THREADS", "NCCL_NTHREADS"], "auto";
+    /// The most bytes that a collective of `native` stages in one message, rounded down to a power of two.
+    shared BUFFER_SIZE: Option<usize> = buffer_size, "buffer_size", ["OXCL_BUFFER_SIZE", "NCCL_BUFFSIZE"], "auto";
+    /// A [tuner file](tuning.md#tuner-files), or `none`. By default, `nccl_tuner.conf` if the working directory
+    /// has one.
+    local TUNER_FILE: Option<String> = parse::text, "tuner_file", ["OXCL_TUNER_FILE", "NCCL_TUNER_CONFIG_FILE"], "";
+    /// A [tuner plugin](tuning.md#tuners), by path or by name, or `none`. By default, `libnccl-tuner.so` if the
+    /// system has one.
+    local TUNER_PLUGIN: Option<String> = parse::text, "tuner_plugin", ["OXCL_TUNER_PLUGIN", "NCCL_TUNER_PLUGIN"], "";
 }

@@ -3,10 +3,12 @@
 //! A communicator takes a [`Config`] when it is made. The first of these wins: its own hint,
 //! the environment, a global hint, the default.
 
+mod choices;
 mod device;
 mod failure;
 mod general;
 mod gloo;
+pub mod lists;
 mod network;
 #[cfg(test)]
 mod page;
@@ -16,9 +18,10 @@ mod stand_in;
 mod traces;
 mod windows;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Mutex, MutexGuard, Once};
 
+pub use choices::*;
 pub use device::*;
 pub use failure::*;
 pub use general::*;
@@ -27,6 +30,9 @@ pub use network::*;
 pub use {gloo::*, serving::*, stand_in::*, traces::*, windows::*};
 
 use crate::{Error, Result};
+
+/// Variables that may be meant for real NCCL alone. A value that we cannot read draws a warning, not an error.
+const FOREIGN: [&str; 5] = ["NCCL_ALGO", "NCCL_PROTO", "NCCL_NCHANNELS", "NCCL_NTHREADS", "NCCL_BUFFSIZE"];
 
 /// What the registry knows about a setting, whatever its type.
 #[derive(Debug)]
@@ -84,6 +90,7 @@ use settings;
 pub fn all() -> impl Iterator<Item = &'static Spec> {
     [
         general::GENERAL,
+        choices::CHOICES,
         failure::FAILURE,
         network::NETWORK,
         device::DEVICE,
@@ -104,8 +111,8 @@ fn nearest(name: &str, known: impl Iterator<Item = &'static str>) -> &'static st
 }
 
 impl Spec {
-    /// The setting with this hint key or variable name.
-    fn find(key: &str, value: &str) -> Result<&'static Self> {
+    /// The setting with this hint key or variable name. `value` is for the error.
+    pub fn find(key: &str, value: &str) -> Result<&'static Self> {
         all().find(|spec| spec.hint == key || spec.variables.contains(&key)).ok_or_else(|| {
             let names = all().flat_map(|spec| spec.variables.iter().copied().chain([spec.hint]));
             refusal(key, value, format!("no such hint; the nearest is {}", nearest(key, names)))
@@ -145,6 +152,11 @@ impl Hints {
         Ok(())
     }
 
+    /// The keys that are set, with their values.
+    pub fn iter(&self) -> impl Iterator<Item = (&'static str, &str)> {
+        self.0.iter().map(|(key, value)| (*key, value.as_str()))
+    }
+
     /// The hints for every communicator that this process makes from now on.
     pub fn global() -> MutexGuard<'static, Self> {
         static GLOBAL: Mutex<Hints> = Mutex::new(Hints(BTreeMap::new()));
@@ -152,12 +164,27 @@ impl Hints {
     }
 }
 
+/// Where a setting's value comes from.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Source {
+    /// The communicator's hint with this key.
+    Hint(&'static str),
+    /// This variable.
+    Variable(&'static str),
+    /// The global hint with this key.
+    GlobalHint(&'static str),
+    /// Nothing sets it.
+    Default,
+}
+
 /// The value of every setting, fixed at one moment.
 #[derive(Debug, Clone, Default)]
 pub struct Config {
-    values: Hints,
-    /// Those of them that come from own hints and variables.
-    own: Hints,
+    /// The communicator's own hints.
+    pub hints: Hints,
+    /// By hint key, the variable that is set and its value.
+    variables: BTreeMap<&'static str, (&'static str, String)>,
+    global: Hints,
 }
 
 impl Config {
@@ -173,26 +200,44 @@ impl Config {
     }
 
     fn resolve(hints: &Hints, variable: impl Fn(&str) -> Option<String>, global: Hints) -> Result<Self> {
-        let mut own = hints.clone();
-        for spec in all().filter(|spec| !hints.0.contains_key(spec.hint)) {
+        let mut variables = BTreeMap::new();
+        for spec in all() {
             // Launch scripts often export a variable as empty to mean unset.
             let set = |&name| Some((name, variable(name).filter(|value| !value.is_empty())?));
-            if let Some((name, value)) = spec.variables.iter().find_map(set) {
-                spec.check(name, &value)?;
-                own.0.insert(spec.hint, value);
+            let Some((name, value)) = spec.variables.iter().find_map(set) else { continue };
+            match spec.check(name, &value) {
+                Ok(()) => _ = variables.insert(spec.hint, (name, value)),
+                Err(_) if hints.0.contains_key(spec.hint) => {}
+                Err(error) if FOREIGN.contains(&name) => warn_once(format!("ignoring {error}")),
+                Err(error) => return Err(error),
             }
         }
-        Ok(Self::over(global, own))
-    }
-
-    fn over(mut values: Hints, own: Hints) -> Self {
-        values.0.extend(own.0.clone());
-        Self { values, own }
+        Ok(Self { hints: hints.clone(), variables, global })
     }
 
     /// The settings for a communicator made from this one's: the same, over the global hints as they are now.
     pub fn inherit(&self) -> Self {
-        Self::over(Hints::global().clone(), self.own.clone())
+        Self { global: Hints::global().clone(), ..self.clone() }
+    }
+
+    /// A setting's value as the user wrote it, and where.
+    pub fn lookup(&self, spec: &Spec) -> (&str, Source) {
+        let key = spec.hint;
+        (self.hints.0.get(key).map(|text| (&**text, Source::Hint(key))))
+            .or_else(|| self.variables.get(key).map(|(name, text)| (&**text, Source::Variable(name))))
+            .or_else(|| self.global.0.get(key).map(|text| (&**text, Source::GlobalHint(key))))
+            .unwrap_or((spec.default, Source::Default))
+    }
+
+    /// What gives a setting its value, in words: `NCCL_ALGO=ring`.
+    pub fn describe(&self, spec: &Spec) -> String {
+        let (text, source) = self.lookup(spec);
+        match source {
+            Source::Hint(key) => format!("the hint {key}={text}"),
+            Source::Variable(name) => format!("{name}={text}"),
+            Source::GlobalHint(key) => format!("the global hint {key}={text}"),
+            Source::Default => format!("the default of {}", spec.hint),
+        }
     }
 
     /// A setting's value. This parses text, so keep it off the path of a call.
@@ -203,7 +248,7 @@ impl Config {
 
     /// A setting's value as the user wrote it.
     pub fn text(&self, spec: &Spec) -> &str {
-        self.values.0.get(spec.hint).map_or(spec.default, String::as_str)
+        self.lookup(spec).0
     }
 
     /// The settings that all ranks must agree on: a name, a form to compare, and the user's text.
@@ -212,6 +257,14 @@ impl Config {
             let text = self.text(spec);
             (*spec.variables.first().unwrap_or(&spec.hint), (spec.normalize)(text).unwrap_or_default(), text)
         })
+    }
+}
+
+/// Logs a warning, unless this process has logged the same one before.
+pub fn warn_once(message: String) {
+    static SAID: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
+    if crate::lock(&SAID).insert(message.clone()) {
+        tracing::warn!("{message}");
     }
 }
 
@@ -260,6 +313,6 @@ mod tests {
         assert_eq!(error, r#"timout="5": no such hint; the nearest is timeout"#);
         let variable = |name: &str| (name == "OXCL_TRANSPORT").then(|| "udp".to_owned());
         let error = Config::resolve(&Hints::default(), variable, Hints::default()).unwrap_err().to_string();
-        assert_eq!(error, r#"OXCL_TRANSPORT="udp": expected one of shm, tcp, or auto"#);
+        assert_eq!(error, r#"OXCL_TRANSPORT="udp": expected one of shm, tcp, plugin, or auto"#);
     }
 }
