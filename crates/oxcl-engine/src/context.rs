@@ -1,13 +1,13 @@
 //! What all parts of one communicator share.
 
 use std::sync::atomic::AtomicU64;
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock};
 
-use oxcl_core::Result;
 use oxcl_core::settings::Config;
+use oxcl_core::{Result, Signature, lock};
 use oxcl_cuda::Device;
 use oxcl_schedule::Topology;
-use oxcl_trace::CallRing;
+use oxcl_trace::{CallRing, Enqueued, Ticks};
 use oxcl_transport::{Doorbell, Peers};
 
 use crate::Health;
@@ -27,6 +27,9 @@ pub struct Context {
     pub collectives: CallRing,
     /// Its last sends and receives.
     pub transfers: CallRing,
+    recording: Mutex<()>,
+    /// Its windows.
+    pub windows: crate::window::Registry,
     /// The payload that this rank has sent, in bytes.
     pub bytes_sent: AtomicU64,
     /// From its first device collective on, its GPU and how far that has come.
@@ -43,6 +46,8 @@ impl Context {
             config,
             collectives: CallRing::default(),
             transfers: CallRing::default(),
+            recording: Mutex::new(()),
+            windows: Default::default(),
             bytes_sent: AtomicU64::new(0),
             gpu: OnceLock::new(),
         })
@@ -62,6 +67,13 @@ impl Context {
     /// Whether the GPU has calls to finish just now. The ring counts them as ended once they are queued.
     pub fn device_is_busy(&self) -> bool {
         self.gpu.get().is_some_and(|(_, board)| board.is_busy())
+    }
+
+    /// Records a call between two ranks that has just ended. Any thread may.
+    pub fn record_transfer(&self, call: Signature, enqueued: Enqueued) {
+        let _alone = lock(&self.recording);
+        self.transfers.begin(call.to_words(), enqueued, enqueued.at);
+        self.transfers.end(Ticks::now());
     }
 
     /// A doorbell that rings when the communicator fails.

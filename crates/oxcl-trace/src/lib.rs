@@ -25,3 +25,9 @@ pub fn size_of_call(call: &Signature, ranks: usize) -> u64 {
     };
     call.count.saturating_mul((parts * call.dtype.size()) as u64)
 }
+
+/// Whether all ranks make a call of this kind together.
+pub fn is_collective(kind: CallKind) -> bool {
+    use CallKind::{Get, Put, Recv, Send, Signal, WaitSignal};
+    !matches!(kind, Send | Recv | Put | Get | Signal | WaitSignal)
+}

@@ -25,7 +25,7 @@ pub(crate) struct Runners {
     pub host: HostExecutor,
     pub devices: Devices,
     pub routes: RecentRoutes,
-    repeats: Repeats,
+    pub repeats: Repeats,
     /// The number of the call under way, or else of the next.
     pub seq: u64,
 }

@@ -82,6 +82,7 @@ impl Tiling {
         };
         let message =
             message.min(peers.max_payload()).min(share(SOCKET_BUDGET, bounds.peers as usize * channels));
+        let message = message.min(work.plan.schedule.longest_message);
         let (slots, wide) = (bounds.scratch as usize, work.width(Form::Partial));
         let tile = share(message, work.widest_sent()).min(share(SCRATCH_BUDGET, slots * window * wide));
         let tile = tile.max(SHORTEST_TILE);

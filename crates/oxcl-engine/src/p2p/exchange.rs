@@ -6,7 +6,6 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use oxcl_core::{CallKind, Cause, Protocol, Result, Signature};
-use oxcl_trace::Ticks;
 use oxcl_transport::{Doorbell, Lane, Link, LinkError, Links, Message};
 
 use super::Direction;
@@ -358,12 +357,7 @@ impl Exchange {
     pub fn deliver(&mut self, mut settle: impl FnMut(&Completion, Result<Status>)) {
         let Ledger { context, finished, .. } = &mut self.ledger;
         for operation in finished.drain(..) {
-            context.transfers.begin(
-                operation.signature().to_words(),
-                operation.enqueued,
-                operation.enqueued.at,
-            );
-            context.transfers.end(Ticks::now());
+            context.record_transfer(operation.signature(), operation.enqueued);
             settle(&operation.done, Ok(Status { source: operation.peer().filter(|_| !operation.is_send()) }));
         }
     }

@@ -53,18 +53,21 @@ pub struct Transfer {
 }
 
 impl Transfer {
-    fn bytes(&self) -> usize {
+    /// The size of its buffer.
+    pub fn bytes(&self) -> usize {
         self.count * self.dtype.size()
     }
 
-    fn peer(&self) -> Option<usize> {
+    /// The other rank, unless it may be any.
+    pub fn peer(&self) -> Option<usize> {
         match self.direction {
             Direction::To(peer) => Some(peer),
             Direction::From(peer) => peer,
         }
     }
 
-    fn signature(&self, seq: u64) -> Signature {
+    /// Its signature, if it has the number `seq`.
+    pub fn signature(&self, seq: u64) -> Signature {
         let kind = if matches!(self.direction, Direction::To(_)) { CallKind::Send } else { CallKind::Recv };
         let mut call = Signature::new(kind, self.dtype, self.count as u64);
         (call.seq, call.root) = (seq, self.peer().map_or(Signature::ANY_RANK, |peer| peer as u32));
@@ -219,9 +222,18 @@ impl PointToPoint {
         let relay = unsafe {
             Relay::new(context.clone(), stream.device(), data as u64, transfer.bytes(), patience.timeout)
         };
+        // SAFETY: as above.
+        unsafe { self.start_relayed(transfer, relay, done) };
+        Ok(())
+    }
+
+    /// Starts `transfer`, whose buffer `relay` reaches.
+    ///
+    /// # Safety
+    /// As for [`PointToPoint::start_after`].
+    pub(crate) unsafe fn start_relayed(&self, transfer: Transfer, relay: Relay, done: Arc<Completion>) {
         self.shared.post(Operation::new(transfer, Some(Box::new(relay)), done));
         self.shared.delegate();
-        Ok(())
     }
 
     /// Runs `transfers` together, on this thread unless another is driving. Returns their statuses in order.

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use oxcl_core::{CallKind, Cause, Signature, lock, settings};
+use oxcl_core::{Cause, Signature, lock, settings};
 use oxcl_trace::CallRing;
 
 use super::election::Election;
@@ -164,7 +164,7 @@ impl Patrol {
         if let Cause::Mismatch { sides } = &cause {
             calls.extend(sides.iter().map(|side| side.call));
         }
-        let collectives = calls.iter().filter(|call| !matches!(call.kind, CallKind::Send | CallKind::Recv));
+        let collectives = calls.iter().filter(|call| oxcl_trace::is_collective(call.kind));
         let question = collectives.filter_map(|call| index_of(self.ring(), call.seq)).min();
         self.suspect(question.unwrap_or(NO_CALL), cause);
     }

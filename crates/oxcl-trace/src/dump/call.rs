@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use oxcl_core::{Backend, CallKind, Signature};
+use oxcl_core::{Backend, Signature};
 
 use super::{stored, stored_names};
 
@@ -86,9 +86,8 @@ impl Shape {
     /// The shape of `call` among `ranks` ranks.
     #[doc(hidden)]
     pub fn of(call: &Signature, ranks: usize) -> Self {
-        use CallKind::{Get, Put, Recv, Send, Signal, WaitSignal};
         let native = call.backend == Backend::Native;
-        let has_peer = matches!(call.kind, Send | Recv | Put | Get | Signal | WaitSignal);
+        let has_peer = !crate::is_collective(call.kind);
         let codepath = match (native, call.device) {
             (false, _) => "baseline",
             (true, true) => "ctran",
