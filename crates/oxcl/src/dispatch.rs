@@ -15,6 +15,7 @@ use oxcl_engine::{Completion, Context};
 use oxcl_trace::Enqueued;
 
 use crate::backend::device::{Devices, device_for, stream_on};
+use crate::backend::gloo::{self, GlooBackend};
 use crate::builder::Origin;
 use crate::call::{Options, Request, Spec};
 use crate::planner::{Planner, Route};
@@ -43,6 +44,9 @@ pub(crate) struct Dispatcher {
     timeout: Duration,
     queue: Queue<Job>,
     runners: Mutex<Runners>,
+    /// Locked only inside a turn.
+    pub gloo: Mutex<GlooBackend>,
+    gloo_is_there: OnceLock<Result<()>>,
     /// The threads start when they are first needed.
     progress: Mutex<Option<JoinHandle<()>>>,
     transfers: OnceLock<Arc<PointToPoint>>,
@@ -57,6 +61,8 @@ impl Dispatcher {
             timeout: context.config.get(&settings::TIMEOUT),
             queue: Queue::new(),
             runners: Mutex::new(Runners::new(&context, &origin)?),
+            gloo: Mutex::new(GlooBackend::new(context.clone(), origin.clone())),
+            gloo_is_there: OnceLock::new(),
             progress: Mutex::new(None),
             transfers: OnceLock::new(),
             context,
@@ -88,6 +94,9 @@ impl Dispatcher {
         self.check_usable()?;
         let request = self.request(spec, buffers)?;
         self.planner.check(&request)?;
+        if spec.options.backend == Some(Backend::Gloo) && self.backend != Some(Backend::Gloo) {
+            self.gloo_is_there.get_or_init(|| gloo::availability(&self.context.config).map(drop)).clone()?;
+        }
         let wants_nccl = request.signature.backend == Backend::Nccl;
         if request.signature.device || wants_nccl && spec.kind == CallKind::Barrier {
             Devices::check(&self.context, &self.origin, &request)?;

@@ -2,11 +2,14 @@
 
 #![allow(unsafe_code)]
 
+use oxcl_core::lock;
 use oxcl_engine::Work;
 use oxcl_engine::wait::Patience;
 
 use crate::backend::Runner;
+use crate::backend::gloo::GlooBackend;
 use crate::call::Request;
+use crate::dispatch::Dispatcher;
 use crate::planner::Route;
 use crate::turn::{Runners, Turn};
 use crate::{Backend, CallKind, Cause, Memory, Result, Signature};
@@ -22,14 +25,35 @@ pub(crate) fn work<'a>(
     Work { signature, plan, op, input, input_layout, output, output_layout, patience }
 }
 
-impl Turn<'_> {
-    fn wanted(&self, request: &Request<'_>) -> Option<Backend> {
-        request.spec.options.backend.or(self.dispatcher.backend)
-    }
+/// Who is handed a collective.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Destination {
+    Host,
+    Gloo,
+    /// The device side, with the backend that the user named.
+    Device(Option<Backend>),
+}
 
-    pub fn is_for_host(&self, request: &Request<'_>) -> bool {
-        let by_nccl = request.spec.kind == CallKind::Barrier && self.wanted(request) == Some(Backend::Nccl);
-        request.input.memory == Memory::Host && !by_nccl
+impl Dispatcher {
+    #[inline]
+    fn destination(&self, request: &Request<'_>, route: &Route) -> Destination {
+        // Only `native` can honour an algorithm, a protocol or channels that the user named.
+        let wanted =
+            request.spec.options.backend.or(self.backend).or(route.is_named.then_some(Backend::Native));
+        match wanted {
+            Some(Backend::Gloo) if GlooBackend::covers(&request.signature) => Destination::Gloo,
+            Some(Backend::Nccl) if request.spec.kind == CallKind::Barrier => Destination::Device(wanted),
+            _ if request.input.memory == Memory::Host => Destination::Host,
+            _ => Destination::Device(wanted),
+        }
+    }
+}
+
+impl Turn<'_> {
+    /// Whether the host executor runs `request`.
+    pub fn is_for_host(&mut self, request: &Request<'_>) -> bool {
+        let route = self.runners.routes.get(&self.dispatcher.planner, request);
+        self.dispatcher.destination(request, route) == Destination::Host
     }
 
     /// Runs `request` as this turn's collective.
@@ -65,17 +89,24 @@ impl Turn<'_> {
         planned: Option<&Route>,
     ) -> Result<(), Cause> {
         call.seq = self.seq();
-        let (wanted, is_for_host) = (self.wanted(request), self.is_for_host(request));
         let (dispatcher, Runners { host, devices, routes, .. }) = (self.dispatcher, &mut *self.runners);
         let route = planned.unwrap_or_else(|| routes.get(&dispatcher.planner, request));
-        // Only `native` can honour an algorithm, a protocol or channels that the user named.
-        let wanted = wanted.or(route.is_named.then_some(Backend::Native));
+        let destination = dispatcher.destination(request, route);
         let recorded = std::mem::replace(&mut call.backend, Backend::Native);
-        let work = work(request, call, route, self.patience);
-        if call.kind == CallKind::Barrier {
+        let mut work = work(request, call, route, self.patience);
+        // Gloo has no place in the order of the device's calls, so it waits for them.
+        if call.kind == CallKind::Barrier || call.device && destination == Destination::Gloo {
             devices.drain(self.patience)?;
         }
-        let runner: &mut dyn Runner = if is_for_host { host } else { devices.route(&work, wanted)? };
+        let mut gloo;
+        let runner: &mut dyn Runner = match destination {
+            Destination::Host => host,
+            Destination::Device(wanted) => devices.route(&work, wanted)?,
+            Destination::Gloo => {
+                (gloo, work.signature.backend) = (lock(&dispatcher.gloo), Backend::Gloo);
+                &mut *gloo
+            }
+        };
         if runner.name() != recorded {
             dispatcher.context.collectives.reroute(runner.name());
         }

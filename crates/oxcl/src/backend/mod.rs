@@ -45,6 +45,7 @@ pub fn availability(backend: Backend) -> Result<String> {
 pub(crate) fn probe(backend: Backend, config: &Config) -> Result<String> {
     match backend {
         Backend::Nccl => device::nccl_availability(config),
+        Backend::Gloo => gloo::availability(config),
         _ => Ok(format!("shared memory and TCP, reducing with {}", oxcl_core::reduce::instruction_set())),
     }
 }
