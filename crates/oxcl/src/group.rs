@@ -7,12 +7,12 @@ use crate::pending::Flight;
 use crate::{Call, CallKind, Communicator, RawBuffer, Result, Status};
 
 trait Member {
-    fn describe(&mut self) -> (&Spec, [RawBuffer; 2]);
+    fn describe(&mut self) -> (&mut Spec, [RawBuffer; 2]);
 }
 
 impl<B> Member for Call<B> {
-    fn describe(&mut self) -> (&Spec, [RawBuffer; 2]) {
-        (&self.spec, (self.locate)(&mut self.buffers))
+    fn describe(&mut self) -> (&mut Spec, [RawBuffer; 2]) {
+        (&mut self.spec, (self.locate)(&mut self.buffers))
     }
 }
 
@@ -63,9 +63,14 @@ impl<'a> Group<'a> {
     /// Starts all calls and waits for all. Returns their statuses in order, or the first error.
     pub fn run(mut self) -> Result<Vec<Status>> {
         let dispatcher = &self.comm.dispatcher;
-        let described = self.calls.iter_mut().map(|call| call.describe());
-        let requests: Vec<_> =
-            described.map(|(spec, buffers)| dispatcher.check(spec, buffers)).collect::<Result<_>>()?;
+        let mut described: Vec<_> = self.calls.iter_mut().map(|call| call.describe()).collect();
+        let is_collective = |spec: &Spec| !matches!(spec.kind, CallKind::Send | CallKind::Recv);
+        let grouped = described.iter().filter(|(spec, _)| is_collective(spec)).count() as u32;
+        described.iter_mut().for_each(|(spec, _)| spec.options.grouped = grouped);
+        let requests: Vec<_> = described
+            .iter()
+            .map(|(spec, buffers)| dispatcher.check(spec, *buffers))
+            .collect::<Result<_>>()?;
         // SAFETY: `self` holds the buffers until this returns.
         if let Some(outcome) = unsafe { dispatcher.run_transfers(&requests) } {
             return outcome;

@@ -37,7 +37,8 @@ pub struct Persistent<'c, B: Send + 'static> {
 impl Communicator {
     /// Checks and plans `call`, which can then be run any number of times. This takes no communication.
     pub fn plan<B: Send + 'static>(&self, call: Call<B>) -> Result<Persistent<'_, B>> {
-        let Call { buffers, locate, spec } = call;
+        let Call { buffers, locate, mut spec } = call;
+        spec.options.registered = true;
         let mut buffers = Parked::new(buffers);
         let request = self.dispatcher.check(&spec, locate(buffers.get()))?;
         let is_collective = !matches!(spec.kind, CallKind::Send | CallKind::Recv);

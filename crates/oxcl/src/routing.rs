@@ -7,7 +7,7 @@ use oxcl_engine::Work;
 use oxcl_engine::wait::Patience;
 
 use crate::backend::Runner;
-use crate::backend::gloo::GlooBackend;
+use crate::backend::gloo;
 use crate::call::Request;
 use crate::dispatch::Dispatcher;
 use crate::planner::Route;
@@ -41,7 +41,7 @@ impl Dispatcher {
         let wanted =
             request.spec.options.backend.or(self.backend).or(route.is_named.then_some(Backend::Native));
         match wanted {
-            Some(Backend::Gloo) if GlooBackend::covers(&request.signature) => Destination::Gloo,
+            Some(Backend::Gloo) if gloo::covers(&request.signature) => Destination::Gloo,
             Some(Backend::Nccl) if request.spec.kind == CallKind::Barrier => Destination::Device(wanted),
             _ if request.input.memory == Memory::Host => Destination::Host,
             _ => Destination::Device(wanted),
@@ -98,13 +98,13 @@ impl Turn<'_> {
         if call.kind == CallKind::Barrier || call.device && destination == Destination::Gloo {
             devices.drain(self.patience)?;
         }
-        let mut gloo;
+        let mut held;
         let runner: &mut dyn Runner = match destination {
             Destination::Host => host,
             Destination::Device(wanted) => devices.route(&work, wanted)?,
             Destination::Gloo => {
-                (gloo, work.signature.backend) = (lock(&dispatcher.gloo), Backend::Gloo);
-                &mut *gloo
+                (held, work.signature.backend) = (lock(&dispatcher.gloo), Backend::Gloo);
+                &mut *held
             }
         };
         if runner.name() != recorded {

@@ -22,6 +22,10 @@ pub(crate) struct Options {
     pub algorithm: Option<Algorithm>,
     pub protocol: Option<Protocol>,
     pub channels: Option<usize>,
+    /// How many collectives its group has; 0 outside a group.
+    pub grouped: u32,
+    /// Whether its buffers stay the same from run to run.
+    pub registered: bool,
 }
 
 /// A call without its buffers.
