@@ -31,6 +31,11 @@ impl Card {
         self.port
     }
 
+    /// The addresses that peers may call the rank at, best first.
+    pub fn addresses(&self) -> &[IpAddr] {
+        &self.addresses
+    }
+
     /// Whether the rank listens on loopback alone.
     pub fn is_on_loopback(&self) -> bool {
         self.addresses.iter().all(IpAddr::is_loopback)

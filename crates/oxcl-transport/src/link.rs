@@ -5,6 +5,7 @@ use std::marker::PhantomData;
 use oxcl_core::{Cause, Error, Protocol, Transport};
 
 use crate::Socket;
+use crate::pace::Samples;
 
 /// No link carries a longer message.
 pub const MAX_PAYLOAD: usize = 512 << 10;
@@ -133,4 +134,9 @@ pub trait Link: Send {
 
     /// The socket to sleep on.
     fn socket(&self) -> &Socket;
+
+    /// Where it notes how fast messages come in, if it does.
+    fn pace(&self) -> Option<Samples> {
+        None
+    }
 }

@@ -35,6 +35,11 @@ impl Links {
         for (peer, outcome) in self.port.arrivals() {
             self.by_peer[peer] = Some(outcome.map(Connection::into_link).map_err(Box::new));
             self.known.push(peer);
+            if let Some(Ok(link)) = &self.by_peer[peer]
+                && let Some(samples) = link.pace()
+            {
+                self.port.paces().add(peer, samples);
+            }
         }
     }
 

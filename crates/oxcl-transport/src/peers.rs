@@ -7,6 +7,7 @@ use oxcl_core::settings::{self, Config};
 use oxcl_core::{Error, Result, Transport};
 
 use crate::card::digest;
+use crate::pace::{Arrivals, Paces};
 use crate::switchboard::{Line, Switchboard};
 use crate::{Card, Connection, Doorbell, LinkError, Listener, MAX_PAYLOAD};
 
@@ -33,6 +34,10 @@ pub enum Lane {
 }
 
 impl Lane {
+    fn is_plain_socket(self) -> bool {
+        matches!(self, Self::DeviceControl | Self::Watch | Self::WatchAgain(_) | Self::WindowControl)
+    }
+
     fn code(self) -> u16 {
         match self {
             Self::Collective(channel) => u16::from(channel),
@@ -70,6 +75,7 @@ struct Group {
     members: Vec<u32>,
     ranks: HashMap<u32, usize>,
     shared_payload: Option<usize>,
+    paces: Paces,
 }
 
 fn crowding(cards: &[Card]) -> HashMap<u64, bool> {
@@ -121,7 +127,7 @@ impl Peers {
         let shared_payload = (neighbours > 0 && job.transport != Some(Transport::Tcp))
             .then(|| 1 << ((1 << 20) / neighbours).clamp(8 << 10, 256 << 10).ilog2());
         let ranks = members.iter().copied().zip(0..).collect();
-        Self(Arc::new(Group { job, id, rank, members, ranks, shared_payload }))
+        Self(Arc::new(Group { job, id, rank, members, ranks, shared_payload, paces: Paces::default() }))
     }
 
     /// A new group of some of these ranks, in the order given; `None` if this rank is not among them.
@@ -188,6 +194,11 @@ impl Peers {
         self.0.job.crowded[&self.card(rank).kernel]
     }
 
+    /// How fast the last large messages came in from each peer, over sockets.
+    pub fn arrivals(&self) -> Vec<Arrivals> {
+        self.0.paces.arrivals()
+    }
+
     /// Takes charge of a lane. `doorbell` rings whenever a connection in it is made or fails.
     pub fn port(&self, lane: Lane, doorbell: Arc<Doorbell>) -> Port {
         let port = Port { peers: self.clone(), lane };
@@ -213,14 +224,17 @@ impl Port {
         Line { group: self.peers.id(), lane: self.lane.code() }
     }
 
+    pub(crate) fn paces(&self) -> &Paces {
+        &self.peers.0.paces
+    }
+
     /// Asks for a connection to `peer`, unless one was made or asked for before.
     ///
     /// The peer's program takes no part: a thread of the library answers for it.
     pub fn request(&self, peer: usize) {
         let Group { job, members, rank, shared_payload, .. } = &*self.peers.0;
         let routes = self.peers.card(*rank).routes_to(self.peers.card(peer), job.transport);
-        let buffer_bytes = shared_payload
-            .filter(|_| !matches!(self.lane, Lane::DeviceControl | Lane::Watch | Lane::WatchAgain(_)));
+        let buffer_bytes = shared_payload.filter(|_| !self.lane.is_plain_socket());
         job.switchboard.dial(self.line(), members[peer], routes, buffer_bytes);
     }
 

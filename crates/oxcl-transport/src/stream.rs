@@ -6,6 +6,7 @@ use std::io::{self, ErrorKind, IoSlice};
 
 use oxcl_core::{Error, Protocol, Transport};
 
+use crate::pace::{Pace, Samples};
 use crate::{Header, Interest, Link, LinkError, MAX_PAYLOAD, Message, Socket};
 
 const PREFIX: usize = 32;
@@ -59,6 +60,7 @@ pub(crate) struct StreamLink {
     waiting: Interest,
     /// Whether the last send found no room. A flush may make some before the caller sleeps.
     refused: bool,
+    pace: Pace,
 }
 
 impl StreamLink {
@@ -74,6 +76,7 @@ impl StreamLink {
             peeked: 0,
             waiting,
             refused: false,
+            pace: Pace::default(),
         }
     }
 
@@ -151,12 +154,15 @@ impl Link for StreamLink {
     fn peek(&mut self) -> Result<Option<Message<'_>>, LinkError> {
         self.waiting.read = true;
         if !self.fill(PREFIX)? {
+            self.pace.absent();
             return Ok(None);
         }
         let (header, len) = decode(&self.incoming[self.start..].as_chunks().0[0])?;
         if !self.fill(PREFIX + len)? {
+            self.pace.partial(len);
             return Ok(None);
         }
+        self.pace.whole(len);
         (self.waiting.read, self.peeked) = (false, PREFIX + len);
         Ok(Some(Message::new(header, &self.incoming[self.start + PREFIX..][..len])))
     }
@@ -181,6 +187,10 @@ impl Link for StreamLink {
 
     fn socket(&self) -> &Socket {
         &self.socket
+    }
+
+    fn pace(&self) -> Option<Samples> {
+        Some(self.pace.samples.clone())
     }
 }
 
