@@ -1,8 +1,9 @@
 // A stand-in for libcuda.so.1 that runs oxcl's kernels on the CPU, so that machines with no GPU can test
 // the device executor. It says nothing of speed, of the GPU's memory model, or of the real driver.
 //
-// All streams of a process share one queue. Real streams may share one too, so this is the worst case for
-// deadlocks. EMULATED_GPUS sets the number of GPUs; GPUs 2k and 2k+1 have peer access to each other.
+// All streams of one priority share a queue, and with CUDA_DEVICE_MAX_CONNECTIONS=1 all streams do. Real streams
+// may too, so this is the worst case for deadlocks.
+// EMULATED_GPUS sets the number of GPUs; GPUs 2k and 2k+1 have peer access to each other.
 
 #include <sys/mman.h>
 #include <unistd.h>
@@ -23,13 +24,14 @@
 #include <vector>
 
 // A kernel runs block after block, each with one thread.
-static struct { unsigned x; } threadIdx{0}, blockDim{1}, blockIdx, gridDim;
+static thread_local struct { unsigned x; } threadIdx{0}, blockDim{1}, blockIdx, gridDim;
 #define __device__
 #define __global__
 #define __grid_constant__
 #define __launch_bounds__(...)
 #define __noinline__
-#define __shared__ static
+#define __shared__ static thread_local
+#define __syncthreads()
 #define __syncthreads_or(flag) (flag)
 #define __syncwarp()
 #define __threadfence()
@@ -47,6 +49,7 @@ enum { INVALID_VALUE = 1, OUT_OF_MEMORY = 2, INVALID_CONTEXT = 201, NOT_FOUND = 
 struct Stream {
   long context;
   u64 id, last_task;
+  int queue;
   bool capturing;
 };
 
@@ -72,26 +75,34 @@ struct Range {
 
 struct Event {
   u64 task;
+  int queue;
   // Null unless it is timed.
   std::shared_ptr<std::chrono::steady_clock::time_point> time;
+};
+
+struct Queue {
+  std::deque<std::function<void()>> tasks;
+  u64 queued = 0, finished = 0;
 };
 
 struct Gpu {
   std::mutex mutex;
   std::condition_variable changed;
-  std::deque<std::function<void()>> tasks;
-  u64 queued = 0, finished = 0, streams = 0, allocations = 0;
+  Queue queues[2];
+  u64 streams = 0, allocations = 0;
   Stream default_stream{};
   std::map<u64, Range> memory;
   std::map<u64, size_t> created;
 
-  Gpu() { std::thread([this] { work(); }).detach(); }
+  Gpu() {
+    for (Queue& queue : queues) std::thread([&, this] { work(queue); }).detach();
+  }
 
-  void work() {
-    for (std::unique_lock lock(mutex);; finished++, changed.notify_all()) {
-      changed.wait(lock, [&] { return !tasks.empty(); });
-      auto task = std::move(tasks.front());
-      tasks.pop_front();
+  void work(Queue& queue) {
+    for (std::unique_lock lock(mutex);; queue.finished++, changed.notify_all()) {
+      changed.wait(lock, [&] { return !queue.tasks.empty(); });
+      auto task = std::move(queue.tasks.front());
+      queue.tasks.pop_front();
       lock.unlock(), task(), lock.lock();
     }
   }
@@ -110,19 +121,22 @@ Stream& named(Stream* stream) { return u64(stream) > 2 ? *stream : gpu().default
 int enqueue(Stream* stream, std::function<void()> task) {
   if (!depth) return INVALID_CONTEXT;
   std::unique_lock lock(gpu().mutex);
+  Queue& queue = gpu().queues[named(stream).queue];
   // As in the real driver, a full queue makes the thread wait.
-  gpu().changed.wait(lock, [] { return gpu().tasks.size() < 1024; });
-  gpu().tasks.push_back(std::move(task));
-  named(stream).last_task = ++gpu().queued;
+  gpu().changed.wait(lock, [&] { return queue.tasks.size() < 1024; });
+  queue.tasks.push_back(std::move(task));
+  named(stream).last_task = ++queue.queued;
   gpu().changed.notify_all();
   return 0;
 }
 
-int wait_for(const u64& counter) {
+int wait_for(int queue, const u64& counter) {
   std::unique_lock lock(gpu().mutex);
-  gpu().changed.wait(lock, [task = counter] { return gpu().finished >= task; });
+  gpu().changed.wait(lock, [queue, task = counter] { return gpu().queues[queue].finished >= task; });
   return 0;
 }
+
+int wait_for_all() { return wait_for(0, gpu().queues[0].queued) | wait_for(1, gpu().queues[1].queued); }
 
 template <class Argument>
 int launch(void* kernel, u32 blocks, Stream* stream, void* argument) {
@@ -158,26 +172,31 @@ int cuDevicePrimaryCtxRetain(long* context, int device) { return *context = devi
 int cuCtxPushCurrent_v2(long context) { return contexts[depth++] = context, 0; }
 int cuCtxPopCurrent_v2(long* context) { return depth ? *context = contexts[--depth], 0 : INVALID_CONTEXT; }
 int cuCtxGetCurrent(long* context) { return *context = depth ? contexts[depth - 1] : 0, 0; }
+int cuThreadExchangeStreamCaptureMode(int*) { return 0; }
 int cuCtxGetDevice(int* device) { return depth ? *device = contexts[depth - 1] - 1, 0 : INVALID_CONTEXT; }
-int cuModuleLoadData(void** module, const void*) { return *module = nullptr, wait_for(gpu().queued); }
+int cuModuleLoadData(void** module, const void*) { return *module = nullptr, wait_for_all(); }
 int cuFuncGetAttribute(int* value, int, void*) { return *value = 1024, 0; }
 
 int cuModuleGetFunction(void** function, void*, const char* name) {
 #define NAMED(kernel) if (!strcmp(name, #kernel)) return *function = (void*)kernel, 0;
   NAMED(oxcl_copy) NAMED(oxcl_int8) NAMED(oxcl_int32) NAMED(oxcl_int64) NAMED(oxcl_scatter)
   NAMED(oxcl_float8) NAMED(oxcl_float16) NAMED(oxcl_float32) NAMED(oxcl_float64) NAMED(oxcl_unpack)
+  NAMED(oxcl_copy_as_told)
   return NOT_FOUND;
 }
 
 int cuLaunchKernel(void* kernel, u32 blocks, u32, u32, u32, u32, u32, u32, Stream* stream, void** arguments, void**) {
+  if (kernel == oxcl_copy_as_told) return launch<u64>(kernel, blocks, stream, arguments[0]);
   auto typed = kernel == oxcl_scatter ? launch<Scatter> : kernel == oxcl_unpack ? launch<Unpack> : launch<Launch>;
   return typed(kernel, blocks, stream, arguments[0]);
 }
 
-int cuStreamCreateWithPriority(Stream** stream, unsigned, int) {
+int cuStreamCreateWithPriority(Stream** stream, unsigned, int priority) {
   if (!depth) return INVALID_CONTEXT;
   std::lock_guard lock(gpu().mutex);
-  return *stream = new Stream{contexts[depth - 1], ++gpu().streams, 0, false}, 0;
+  const char* connections = getenv("CUDA_DEVICE_MAX_CONNECTIONS");
+  const bool urgent = priority < 0 && !(connections && atoi(connections) == 1);
+  return *stream = new Stream{contexts[depth - 1], ++gpu().streams, 0, urgent, false}, 0;
 }
 
 int cuStreamDestroy_v2(Stream* stream) { return delete stream, 0; }
@@ -186,31 +205,33 @@ int cuStreamGetId(Stream* stream, u64* id) { return *id = named(stream).id, 0; }
 int cuStreamBeginCapture_v2(Stream* stream, int) { return stream->capturing = true, 0; }
 int cuStreamEndCapture(Stream* stream, void**) { return stream->capturing = false, 0; }
 int cuStreamIsCapturing(Stream* stream, int* status) { return *status = named(stream).capturing, 0; }
-int cuStreamSynchronize(Stream* stream) { return wait_for(named(stream).last_task); }
+int cuStreamSynchronize(Stream* stream) { return wait_for(named(stream).queue, named(stream).last_task); }
 
 int cuStreamQuery(Stream* stream) {
   std::lock_guard lock(gpu().mutex);
-  return gpu().finished >= named(stream).last_task ? 0 : NOT_READY;
+  return gpu().queues[named(stream).queue].finished >= named(stream).last_task ? 0 : NOT_READY;
 }
 
 int cuEventCreate(Event** event, unsigned flags) {
   if (!depth) return INVALID_CONTEXT;
-  return *event = new Event{0, flags & 2 ? nullptr : std::make_shared<std::chrono::steady_clock::time_point>()}, 0;
+  return *event = new Event{0, 0, flags & 2 ? nullptr : std::make_shared<std::chrono::steady_clock::time_point>()}, 0;
 }
 
 int cuEventDestroy_v2(Event* event) { return delete event, 0; }
-// The one queue has everything in order already.
-int cuStreamWaitEvent(Stream*, Event*, unsigned) { return depth ? 0 : INVALID_CONTEXT; }
+
+int cuStreamWaitEvent(Stream* stream, Event* event, unsigned) {
+  return enqueue(stream, [queue = event->queue, task = event->task] { wait_for(queue, task); });
+}
 
 int cuEventRecord(Event* event, Stream* stream) {
   if (event->time) enqueue(stream, [time = event->time] { *time = std::chrono::steady_clock::now(); });
   std::lock_guard lock(gpu().mutex);
-  return event->task = named(stream).last_task, 0;
+  return event->queue = named(stream).queue, event->task = named(stream).last_task, 0;
 }
 
 int cuEventQuery(Event* event) {
   std::lock_guard lock(gpu().mutex);
-  return gpu().finished >= event->task ? 0 : NOT_READY;
+  return gpu().queues[event->queue].finished >= event->task ? 0 : NOT_READY;
 }
 
 int cuEventElapsedTime(float* milliseconds, Event* start, Event* end) {
@@ -233,15 +254,18 @@ int cuStreamBatchMemOp_v2(Stream* stream, u32 count, const WordOp* first, u32) {
   });
 }
 
-int cuPointerGetAttribute(void* value, int attribute, u64 address) {
+int cuPointerGetAttributes(u32 count, const int* attributes, void** answers, u64 address) {
   std::lock_guard lock(gpu().mutex);
   auto found = gpu().memory.upper_bound(address);
-  if (found == gpu().memory.begin()) return INVALID_VALUE;
+  if (found == gpu().memory.begin()) return 0;
   auto [start, range] = *--found;
-  if (address - start >= range.bytes) return INVALID_VALUE;
-  if (attribute == 2) return *(int*)value = range.device < 0 ? 1 : 2, 0;
-  if (attribute == 9) return *(int*)value = std::max(range.device, 0), 0;
-  return *(u64*)value = attribute == 7 ? range.id : attribute == 11 ? start : range.bytes, 0;
+  for (u32 i = 0; i < count && address - start < range.bytes; i++) {
+    const int attribute = attributes[i];
+    if (attribute == 2) *(int*)answers[i] = range.device < 0 ? 1 : 2;
+    else if (attribute == 9) *(int*)answers[i] = std::max(range.device, 0);
+    else *(u64*)answers[i] = attribute == 7 ? range.id : attribute == 11 ? start : range.bytes;
+  }
+  return 0;
 }
 
 int cuMemGetInfo_v2(size_t* free, size_t* total) {
@@ -270,7 +294,7 @@ int cuMemcpy2DAsync_v2(const RowCopy* rows, Stream* stream) {
 }
 
 int cuMemHostRegister_v2(u64 host, size_t bytes, unsigned) { return depth ? remember(host, bytes, true), 0 : INVALID_CONTEXT; }
-int cuMemHostUnregister(u64 host) { return wait_for(gpu().queued), forget(host), 0; }
+int cuMemHostUnregister(u64 host) { return wait_for_all(), forget(host), 0; }
 int cuMemHostGetDevicePointer_v2(void** address, void* host, unsigned) { return *address = host, 0; }
 int cuMemGetAllocationGranularity(size_t* granule, const void*, int) { return *granule = 2 << 20, 0; }
 
@@ -295,7 +319,7 @@ int cuMemGetHandleForAddressRange(int* file, u64 address, size_t bytes, int, u64
 
 int cuMemImportFromShareableHandle(u64* handle, long file, int) { return int(*handle = dup(file)) < 0; }
 int cuMemAddressFree(void* address, size_t bytes) { return munmap(address, bytes) != 0; }
-int cuMemUnmap(u64 address, size_t) { return wait_for(gpu().queued), forget(address), 0; }
+int cuMemUnmap(u64 address, size_t) { return wait_for_all(), forget(address), 0; }
 int cuMemSetAccess(void* address, size_t bytes, const void*, size_t) { return mprotect(address, bytes, PROT_READ | PROT_WRITE) != 0; }
 
 int cuMemAddressReserve(void** address, size_t bytes, size_t, u64, u64) {

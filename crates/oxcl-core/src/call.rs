@@ -239,7 +239,12 @@ impl fmt::Display for Signature {
         write!(f, "{} #{}", self.kind, self.seq)?;
         let mut parts = Vec::new();
         match self.kind {
-            CallKind::Barrier | CallKind::Split | CallKind::CreateWindow | CallKind::FreeWindow => {}
+            CallKind::Barrier
+            | CallKind::Split
+            | CallKind::CreateWindow
+            | CallKind::Signal
+            | CallKind::WaitSignal => {}
+            CallKind::FreeWindow => parts.push(format!("window #{}", self.count)),
             _ if self.is_pairwise() && self.count == 0 => parts.push(format!("uneven, {}", self.dtype)),
             _ if self.is_pairwise() => {
                 parts.push(format!("uneven, {} x {} in this pair", self.count, self.dtype))
@@ -251,10 +256,15 @@ impl fmt::Display for Signature {
         }
         parts.extend(self.op.map(|op| op.to_string()));
         parts.extend(self.kind.has_root().then(|| format!("root {}", self.root)));
-        parts.extend((self.kind == CallKind::Send).then(|| format!("to rank {}", self.root)));
-        parts.extend((self.kind == CallKind::Recv).then(|| match self.root {
-            Self::ANY_RANK => "from any rank".to_owned(),
-            peer => format!("from rank {peer}"),
+        parts.extend(
+            matches!(self.kind, CallKind::Send | CallKind::Put | CallKind::Signal)
+                .then(|| format!("to rank {}", self.root)),
+        );
+        parts.extend(matches!(self.kind, CallKind::Recv | CallKind::Get | CallKind::WaitSignal).then(|| {
+            match self.root {
+                Self::ANY_RANK => "from any rank".to_owned(),
+                peer => format!("from rank {peer}"),
+            }
         }));
         parts.extend(self.device.then(|| "on the GPU".to_owned()));
         if f.alternate() {

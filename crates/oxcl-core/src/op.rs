@@ -11,6 +11,13 @@ pub struct Scalar {
 }
 
 impl Scalar {
+    /// The value of type `dtype` whose bytes come first in `bytes`.
+    #[doc(hidden)]
+    pub fn from_bytes(dtype: DataType, mut bytes: [u8; 8]) -> Self {
+        bytes[dtype.size()..].fill(0);
+        Self { dtype, bytes }
+    }
+
     /// The value's type.
     pub fn dtype(&self) -> DataType {
         self.dtype

@@ -40,7 +40,7 @@ struct Verdict {
 
 struct Launch {
   Chunk factor, not_a_number;
-  u64 status, verdict, stamp, poison[2], call, seq, fields;
+  u64 status, verdict, stamp, poison[2], call, seq, fields, factor_at, unused;
   u32 type, op, ranks, step_count, operand_count, note_count;
   Step steps[MAX_STEPS];
   Operand operands[MAX_OPERANDS];
@@ -188,6 +188,22 @@ __device__ __noinline__ void copy(u64 into, u64 from, u64 bytes, u64 thread, Chu
 
 #define FOR_PARTS(i) _Pragma("unroll") for (int i = 0; i < PARTS; i++)
 
+// The element at `at` in every lane, as the accumulator's type.
+template <class T, int PARTS>
+__device__ __noinline__ Chunk read_factor(u32 type, u64 at) {
+  if constexpr (PARTS == 2) {
+    const u32 pair = *(const unsigned short*)at * 0x10001u;
+    return widen_halves(type, pair, pair);
+  } else if constexpr (PARTS == 4) {
+    return widen_quarters(type, *(const u8*)at * 0x1010101u);
+  } else {
+    Lanes<T> lanes;
+#pragma unroll
+    for (int i = 0; i < Lanes<T>::COUNT; i++) lanes.at[i] = *(const T*)at;
+    return lanes.chunk;
+  }
+}
+
 // One chunk of the call's type, held as `PARTS` chunks of the accumulator's type `T`.
 template <class T, int PARTS>
 struct Value {
@@ -207,7 +223,9 @@ struct Value {
     const Chunk raw = part[0];
     if constexpr (PARTS == 2) FOR_PARTS(i) part[i] = widen_halves(launch.type, raw.word[2 * i], raw.word[2 * i + 1]);
     if constexpr (PARTS == 4) FOR_PARTS(i) part[i] = widen_quarters(launch.type, raw.word[i]);
-    if (form == SCALED) FOR_PARTS(i) part[i] = apply<T>(PRODUCT, launch.type, part[i], launch.factor);
+    if (form != SCALED) return;
+    const Chunk factor = launch.factor_at ? read_factor<T, PARTS>(launch.type, launch.factor_at) : launch.factor;
+    FOR_PARTS(i) part[i] = apply<T>(PRODUCT, launch.type, part[i], factor);
   }
 
   __device__ void combine(const Launch& launch, const Value& other) {
@@ -315,6 +333,14 @@ KERNEL(oxcl_float8, float, 4, 2)
 KERNEL(oxcl_float16, float, 2, 3)
 KERNEL(oxcl_float32, float, 1, 4)
 KERNEL(oxcl_float64, double, 1, 4)
+
+// Copies the range that three words at `order` name when it runs: where to, where from, and how many bytes.
+extern "C" __global__ void __launch_bounds__(256, 4) oxcl_copy_as_told(const u64 order) {
+  __shared__ u64 words[3];
+  for (u32 i = threadIdx.x; i < 3; i += blockDim.x) words[i] = ((const volatile u64*)order)[i];
+  __syncthreads();
+  copy(words[0], words[1], words[2], u64(blockIdx.x) * blockDim.x + threadIdx.x, {});
+}
 
 #include "scatter.cuh"
 #include "unpack.cuh"

@@ -18,7 +18,8 @@ struct Slice {
 };
 
 struct Unpack {
-  u64 refused, slice_count;
+  Chunk filler;
+  u64 refused, failed, slice_count, unused;
   Slice slices[MAX_SLICES];
 };
 
@@ -69,6 +70,15 @@ extern "C" __global__ void __launch_bounds__(32 * UNPACK_WARPS, 4) oxcl_unpack(c
   const volatile PageQueue* queue = (const volatile PageQueue*)slice.queue;
   volatile u64* refused = (volatile u64*)unpack.refused;
   Page* cached = cache[threadIdx.x / lanes];
+
+  if (unpack.failed && __syncthreads_or(*(const volatile u64*)unpack.failed != 0)) {
+    const u64 threads = u64(warps) * lanes;
+#pragma unroll 1
+    for (u64 at = 16 * (u64(warp) * lanes + lane); at < slice.into_bytes; at += 16 * threads) {
+      store(slice.into + at, slice.into_bytes - at, unpack.filler);
+    }
+    return;
+  }
 
   const u32 row = slice.head % QUEUE_DEPTH;
   const u64 count = queue->counts[row];

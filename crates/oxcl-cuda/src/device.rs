@@ -14,6 +14,7 @@ use crate::launch::Kernels;
 const MULTIPROCESSOR_COUNT: c_int = 16;
 const CAPABILITY_MAJOR: c_int = 75;
 const CAPABILITY_MINOR: c_int = 76;
+const RELAXED_CAPTURE: c_int = 2;
 const SHARES_BY_DESCRIPTOR: c_int = 103;
 
 /// A GPU. Once opened, it stays open for the life of the process.
@@ -78,6 +79,15 @@ impl Device {
 
     /// The GPU with this ordinal.
     pub fn open(ordinal: usize) -> Result<&'static Self> {
+        static KNOWN: [OnceLock<&Device>; 16] = [const { OnceLock::new() }; _];
+        match KNOWN.get(ordinal) {
+            Some(known) if known.get().is_some() => Ok(known.wait()),
+            Some(known) => Self::open_slowly(ordinal).map(|device| *known.get_or_init(|| device)),
+            None => Self::open_slowly(ordinal),
+        }
+    }
+
+    fn open_slowly(ordinal: usize) -> Result<&'static Self> {
         static OPEN: Mutex<BTreeMap<usize, &'static Device>> = Mutex::new(BTreeMap::new());
         let mut open = OPEN.lock().unwrap_or_else(PoisonError::into_inner);
         if let Some(device) = open.get(&ordinal) {
@@ -150,9 +160,23 @@ impl Device {
     /// Makes its context current on this thread, until the guard drops.
     #[inline]
     pub fn enter(&'static self) -> Result<Current> {
-        // SAFETY: the context is retained for good.
-        unsafe { cuda!(self.driver, cuCtxPushCurrent_v2(self.context)) }?;
-        Ok(Current { device: self, thread: PhantomData })
+        let mut current = ptr::null_mut();
+        // SAFETY: `current` is a valid place for the answer, and the context is retained for good.
+        unsafe {
+            cuda!(self.driver, cuCtxGetCurrent(&mut current))?;
+            if current != self.context {
+                cuda!(self.driver, cuCtxPushCurrent_v2(self.context))?;
+            }
+        }
+        Ok(Current { device: self, pushed: current != self.context, thread: PhantomData })
+    }
+
+    /// Until the guard drops, this thread's calls do not spoil a graph that some thread is capturing.
+    #[inline]
+    pub fn relax(&self) -> Relaxed {
+        let mut guard = Relaxed { driver: self.driver, mode: RELAXED_CAPTURE, thread: PhantomData };
+        guard.exchange();
+        guard
     }
 
     /// Loads every kernel. That may wait for all of the device's streams, so do it before any of them
@@ -185,13 +209,38 @@ impl Device {
 #[derive(Debug)]
 pub struct Current {
     pub(crate) device: &'static Device,
+    pushed: bool,
     thread: PhantomData<*const ()>,
 }
 
 impl Drop for Current {
     #[inline]
     fn drop(&mut self) {
-        // SAFETY: this pops what `enter` pushed on this thread.
-        unsafe { (self.device.driver.cuCtxPopCurrent_v2)(&mut ptr::null_mut()) };
+        if self.pushed {
+            // SAFETY: this pops what `enter` pushed on this thread.
+            unsafe { (self.device.driver.cuCtxPopCurrent_v2)(&mut ptr::null_mut()) };
+        }
+    }
+}
+
+/// Puts a thread's capture mode back when it drops.
+pub struct Relaxed {
+    driver: &'static Driver,
+    mode: c_int,
+    thread: PhantomData<*const ()>,
+}
+
+impl Relaxed {
+    #[inline]
+    fn exchange(&mut self) {
+        // SAFETY: the driver swaps the thread's mode with this one, which is valid.
+        unsafe { (self.driver.cuThreadExchangeStreamCaptureMode)(&mut self.mode) };
+    }
+}
+
+impl Drop for Relaxed {
+    #[inline]
+    fn drop(&mut self) {
+        self.exchange();
     }
 }

@@ -98,6 +98,8 @@ functions! {
     cuDeviceGetAttribute(*mut c_int, c_int, c_int);
     cuDeviceCanAccessPeer(*mut c_int, c_int, c_int);
     cuDevicePrimaryCtxRetain(*mut Handle, c_int);
+    cuCtxGetCurrent(*mut Handle);
+    cuThreadExchangeStreamCaptureMode(*mut c_int);
     cuCtxGetDevice(*mut c_int);
     cuCtxPushCurrent_v2(Handle);
     cuCtxPopCurrent_v2(*mut Handle);
@@ -119,7 +121,7 @@ functions! {
     cuEventQuery(Handle);
     cuEventElapsedTime(*mut f32, Handle, Handle);
     cuEventDestroy_v2(Handle);
-    cuPointerGetAttribute(*mut c_void, c_int, u64);
+    cuPointerGetAttributes(c_uint, *const c_int, *const *mut u64, u64);
     cuMemGetInfo_v2(*mut usize, *mut usize);
     cuMemAllocAsync(*mut u64, usize, Handle);
     cuMemFreeAsync(u64, Handle);

@@ -60,7 +60,7 @@ impl Event {
 
     /// Whether the stream has got there.
     pub fn is_reached(&self) -> Result<bool> {
-        let _current = self.device.enter()?;
+        let _guards = (self.device.enter()?, self.device.relax());
         // SAFETY: the event exists.
         match unsafe { (self.device.driver.cuEventQuery)(self.raw) } {
             NOT_READY => Ok(false),
@@ -70,7 +70,7 @@ impl Event {
 
     /// The GPU's time from `earlier` to this. Both are timed, and have been reached.
     pub fn since(&self, earlier: &Self) -> Result<Duration> {
-        let (_current, mut milliseconds) = (self.device.enter()?, 0.0);
+        let (_current, _relaxed, mut milliseconds) = (self.device.enter()?, self.device.relax(), 0.0);
         // SAFETY: both events exist, and `milliseconds` is a valid place for the answer.
         unsafe { cuda!(self.device.driver, cuEventElapsedTime(&mut milliseconds, earlier.raw, self.raw)) }?;
         Ok(Duration::try_from_secs_f64(f64::from(milliseconds) / 1e3).unwrap_or_default())

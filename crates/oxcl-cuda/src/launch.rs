@@ -49,6 +49,7 @@ pub(crate) struct Kernels {
     steps: [Handle; KERNELS.len()],
     pub scatter: Handle,
     pub unpack: Handle,
+    pub copy_as_told: Handle,
 }
 
 impl Kernels {
@@ -70,7 +71,12 @@ impl Kernels {
         for (function, (name, _)) in steps.iter_mut().zip(KERNELS) {
             *function = find(name)?;
         }
-        Ok(Self { steps, scatter: find(c"oxcl_scatter")?, unpack: find(c"oxcl_unpack")? })
+        Ok(Self {
+            steps,
+            scatter: find(c"oxcl_scatter")?,
+            unpack: find(c"oxcl_unpack")?,
+            copy_as_told: find(c"oxcl_copy_as_told")?,
+        })
     }
 }
 
@@ -237,6 +243,8 @@ struct Launch {
     poison: [u64; 2],
     call: u64,
     signature: [u64; 2],
+    factor_at: u64,
+    unused: u64,
     dtype: u32,
     op: u32,
     ranks: u32,
@@ -288,6 +296,7 @@ pub struct Launcher<'a> {
     stream: Stream,
     dtype: DataType,
     blocks: u32,
+    threads: u32,
     launch: Launch,
     writes: [Range<u64>; MAX_STEPS],
     reads: [Range<u64>; MAX_OPERANDS],
@@ -309,6 +318,8 @@ impl<'a> Launcher<'a> {
             poison: call.outboxes,
             call: call.number,
             signature: call.signature,
+            factor_at: 0,
+            unused: 0,
             dtype: call.dtype as u32,
             op: call.op.kind() as u32,
             ranks: call.ranks,
@@ -320,7 +331,17 @@ impl<'a> Launcher<'a> {
             notes: [[0; 2]; _],
         };
         let (kernels, writes, reads) = (current.device.kernels()?, Default::default(), Default::default());
-        Ok(Self { current, kernels, stream, dtype: call.dtype, blocks: call.blocks, launch, writes, reads })
+        Ok(Self {
+            current,
+            kernels,
+            stream,
+            dtype: call.dtype,
+            blocks: call.blocks,
+            threads: THREADS,
+            launch,
+            writes,
+            reads,
+        })
     }
 
     /// Bytes that `len` elements take at this width.
@@ -406,6 +427,19 @@ impl<'a> Launcher<'a> {
         Ok(())
     }
 
+    /// Sets the threads per block, of which at most 256 are used.
+    pub fn set_threads(&mut self, threads: u32) {
+        self.threads = threads.clamp(1, THREADS);
+    }
+
+    /// Has the kernels read a pre-multiplied sum's factor, one element of the call's type, when they run.
+    ///
+    /// # Safety
+    /// As for the addresses in [`Launcher::new`], and it is aligned.
+    pub unsafe fn set_factor_at(&mut self, address: u64) {
+        self.launch.factor_at = address;
+    }
+
     /// Whether nothing is gathered.
     pub fn is_empty(&self) -> bool {
         self.launch.step_count + self.launch.note_count == 0
@@ -420,22 +454,18 @@ impl<'a> Launcher<'a> {
         let copies_only = steps.iter().all(|step| step.action == Compute::Copy as u32);
         let kernel = if copies_only { 0 } else { reducing_kernel(self.dtype) };
         let blocks = if self.blocks == 0 {
-            let wanted: u64 = steps.iter().map(|step| step.bytes.div_ceil(16 * u64::from(THREADS))).sum();
-            wanted.min(u64::from(self.current.device.multiprocessors * KERNELS[kernel].1)).max(1) as u32
+            let wanted: u64 =
+                steps.iter().map(|step| step.bytes.div_ceil(16 * u64::from(self.threads))).sum();
+            let fit = self.current.device.multiprocessors * KERNELS[kernel].1 * (THREADS / self.threads);
+            wanted.min(fit.into()).max(1) as u32
         } else {
             self.blocks
         };
         static STAMPS: AtomicU64 = AtomicU64::new(1);
         self.launch.stamp = STAMPS.fetch_add(1, Relaxed);
-        let (function, stream) = (self.kernels.steps[kernel], self.stream.raw());
-        let mut arguments = [(&raw mut self.launch).cast()];
-        let (arguments, extra) = (arguments.as_mut_ptr(), ptr::null_mut());
-        // SAFETY: the driver copies the argument now, and the caller of `new` vouches for its addresses.
+        // SAFETY: it is the kernel's argument, and the caller of `new` vouches for its addresses.
         let result = unsafe {
-            cuda!(
-                self.current.device.driver,
-                cuLaunchKernel(function, blocks, 1, 1, THREADS, 1, 1, 0, stream, arguments, extra)
-            )
+            self.stream.launch(self.current, self.kernels.steps[kernel], [blocks, self.threads], &self.launch)
         };
         (self.launch.step_count, self.launch.operand_count, self.launch.note_count) = (0, 0, 0);
         result

@@ -18,7 +18,7 @@ mod shareable;
 mod stream;
 mod unpack;
 
-pub use device::{Current, Device};
+pub use device::{Current, Device, Relaxed};
 pub use driver::version;
 pub use event::Event;
 pub use launch::{
@@ -28,4 +28,4 @@ pub use memory::{Allocation, Pinned};
 pub use scatter::{Pieces, Scatter};
 pub use shareable::Shareable;
 pub use stream::{OwnedStream, Stream, WordOps};
-pub use unpack::{Slice, unpack};
+pub use unpack::{Slice, unpack, unpack_unless};

@@ -23,11 +23,7 @@ pub struct Allocation {
 impl Allocation {
     /// `bytes` bytes with any contents.
     pub fn new(stream: Arc<OwnedStream>, bytes: usize) -> Result<Self> {
-        let (device, mut address) = (stream.device(), 0);
-        let _current = device.enter()?;
-        // SAFETY: the stream exists, and `address` is a valid place for the answer.
-        unsafe { cuda!(device.driver, cuMemAllocAsync(&mut address, bytes.max(1), stream.raw())) }?;
-        Ok(Self { stream, address })
+        Ok(Self { address: stream.allocate(bytes)?, stream })
     }
 
     /// Its first byte.
@@ -43,11 +39,8 @@ impl Allocation {
 
 impl Drop for Allocation {
     fn drop(&mut self) {
-        let device = self.stream.device();
-        if let Ok(_current) = device.enter() {
-            // SAFETY: the memory is ours, and all its uses are earlier on this stream.
-            unsafe { (device.driver.cuMemFreeAsync)(self.address, self.stream.raw()) };
-        }
+        // SAFETY: the memory is ours, and all its uses are earlier on this stream.
+        _ = unsafe { self.stream.free(self.address) };
     }
 }
 

@@ -20,17 +20,20 @@ const HOST_MEMORY: u64 = 1;
 const DMA_BUF_SUPPORTED: c_int = 124;
 const DMA_BUF: c_int = 1;
 
-/// What the driver knows about `address`, if anything. No attribute is wider than the answer.
-fn ask(attribute: c_int, address: u64) -> Option<u64> {
-    let (driver, mut value) = (Driver::loaded().ok()?, 0u64);
-    // SAFETY: the driver only looks the address up, and stores at most 8 bytes, which are little-endian.
-    let status = unsafe { (driver.cuPointerGetAttribute)((&raw mut value).cast(), attribute, address) };
-    (status == 0).then_some(value)
+/// What the driver knows about `address`. The answers mean something only if its type of memory is not 0.
+fn ask<const N: usize>(attributes: [c_int; N], address: u64) -> [u64; N] {
+    let mut answers = [0; N];
+    if let Ok(driver) = Driver::loaded() {
+        let places = answers.each_mut().map(std::ptr::from_mut);
+        // SAFETY: the driver only looks the address up. No answer is over 8 bytes, and all are little-endian.
+        unsafe { (driver.cuPointerGetAttributes)(N as u32, attributes.as_ptr(), places.as_ptr(), address) };
+    }
+    answers
 }
 
 /// Whether `address` is in a GPU's memory. Pinned memory counts as the host's.
 pub fn is_on_device(address: u64) -> bool {
-    ask(MEMORY_TYPE, address).is_some_and(|kind| kind != HOST_MEMORY)
+    ask([MEMORY_TYPE], address)[0] > HOST_MEMORY
 }
 
 /// The smallest range that holds `bytes` bytes at `address` and has both ends at multiples of `alignment`.
@@ -58,8 +61,8 @@ pub struct Extent {
 impl Extent {
     /// The allocation that holds `address`.
     pub fn around(address: u64) -> Option<Self> {
-        let start = ask(RANGE_START, address)?;
-        Some(Self { range: start..start + ask(RANGE_SIZE, address)?, id: ask(BUFFER_ID, address)? })
+        let [kind, start, bytes, id] = ask([MEMORY_TYPE, RANGE_START, RANGE_SIZE, BUFFER_ID], address);
+        (kind != 0).then(|| Self { range: start..start + bytes, id })
     }
 }
 
@@ -67,8 +70,8 @@ impl Device {
     /// The GPU whose memory holds `address`; `None` for host memory, pinned or not.
     pub fn holding(address: u64) -> Result<Option<&'static Self>> {
         Driver::get()?;
-        let ordinal = is_on_device(address).then(|| ask(DEVICE_ORDINAL, address)).flatten();
-        ordinal.map(|ordinal| Self::open(ordinal as usize)).transpose()
+        let [kind, ordinal] = ask([MEMORY_TYPE, DEVICE_ORDINAL], address);
+        (kind > HOST_MEMORY).then(|| Self::open(ordinal as usize)).transpose()
     }
 
     /// A DMA-BUF for `range` of its memory, which must be whole pages; `None` if the GPU has none.

@@ -1,11 +1,9 @@
 //! Copies and sums many small pieces of device memory in one launch. The structs mirror kernels/scatter.cuh.
 
-use std::ptr;
 use std::sync::Arc;
 
 use oxcl_core::{DataType, Result};
 
-use crate::driver::cuda;
 use crate::{Allocation, OwnedStream, Stream};
 
 /// One team of threads takes a whole piece, so longer ones are cut to share the work out.
@@ -97,18 +95,10 @@ impl Scatter {
         let enough = piece_count.div_ceil(u64::from(threads / TEAM).max(1));
         let blocks = shape[0].unwrap_or(enough.min(u64::from(device.multiprocessors) * 8) as u32);
         let sources = pieces + piece_count * size_of::<Piece>() as u64;
-        let mut argument =
+        let argument =
             Argument { into, from, pieces, piece_count, sources, dtype: self.dtype as u32, unused: 0 };
-        let mut arguments = [(&raw mut argument).cast()];
-        let (arguments, extra) = (arguments.as_mut_ptr(), ptr::null_mut());
-        let (function, _current) = (device.kernels()?.scatter, device.enter()?);
-        // SAFETY: the driver copies the argument now, and the caller vouches for its addresses.
-        unsafe {
-            cuda!(
-                device.driver,
-                cuLaunchKernel(function, blocks, 1, 1, threads, 1, 1, 0, stream.raw(), arguments, extra)
-            )
-        }
+        // SAFETY: it is the kernel's argument, and the caller vouches for its addresses.
+        unsafe { stream.launch(&device.enter()?, device.kernels()?.scatter, [blocks, threads], &argument) }
     }
 }
 

@@ -74,7 +74,7 @@ impl Stream {
 
     /// Whether all its work is done. An error in any kernel of the context shows here.
     pub fn is_idle(&self) -> Result<bool> {
-        let _current = self.device.enter()?;
+        let _guards = (self.device.enter()?, self.device.relax());
         // SAFETY: the stream exists.
         match unsafe { (self.device.driver.cuStreamQuery)(self.raw) } {
             NOT_READY => Ok(false),
@@ -135,6 +135,54 @@ impl Stream {
         // SAFETY: the caller's promise, and this waits for the copy.
         unsafe { self.copy(into, from, bytes) }?;
         self.synchronize()
+    }
+
+    /// Queues a kernel that copies whatever three words at `order` say when it runs: where to, where from, and
+    /// how many bytes. It is sized for up to a megabyte.
+    ///
+    /// # Safety
+    /// Then the words, and the two ranges, must be as for [`Stream::copy`].
+    pub unsafe fn copy_as_told(&self, current: &Current, order: u64) -> Result<()> {
+        // SAFETY: it is the kernel's argument, and the caller vouches for the address.
+        unsafe { self.launch(current, self.device.kernels()?.copy_as_told, [32, 256], &order) }
+    }
+
+    /// # Safety
+    /// `argument` is the one that `kernel` takes, and every address in it is valid when the kernel runs.
+    pub(crate) unsafe fn launch<T>(
+        &self,
+        _: &Current,
+        kernel: Handle,
+        [blocks, threads]: [u32; 2],
+        argument: &T,
+    ) -> Result<()> {
+        let (mut arguments, extra) = ([ptr::from_ref(argument).cast_mut().cast()], ptr::null_mut());
+        // SAFETY: the caller's promise. The driver only copies the argument, and does so now.
+        unsafe {
+            let arguments = arguments.as_mut_ptr();
+            cuda!(
+                self.device.driver,
+                cuLaunchKernel(kernel, blocks, 1, 1, threads, 1, 1, 0, self.raw, arguments, extra)
+            )
+        }
+    }
+
+    /// Device memory with any contents, for the work that this stream gets from now on.
+    pub fn allocate(&self, bytes: usize) -> Result<u64> {
+        let (_current, mut address) = (self.device.enter()?, 0);
+        // SAFETY: the stream exists, and `address` is a valid place for the answer.
+        unsafe { cuda!(self.device.driver, cuMemAllocAsync(&mut address, bytes.max(1), self.raw)) }?;
+        Ok(address)
+    }
+
+    /// Frees memory from [`Stream::allocate`], once this stream has done the work that it has now.
+    ///
+    /// # Safety
+    /// Nothing uses the memory after that.
+    pub unsafe fn free(&self, address: u64) -> Result<()> {
+        let _current = self.device.enter()?;
+        // SAFETY: the caller's promise.
+        unsafe { cuda!(self.device.driver, cuMemFreeAsync(address, self.raw)) }
     }
 
     /// Queues the zeroing of device memory.

@@ -1,11 +1,8 @@
 //! Gathers the pages that a net plugin has landed in a bounce buffer. The structs mirror kernels/unpack.cuh.
 
-use std::ptr;
-
 use oxcl_core::{Error, Result};
 
 use crate::Stream;
-use crate::driver::cuda;
 
 const THREADS: u32 = 256;
 /// A block's eight warps then take one page of 4 KiB each.
@@ -35,10 +32,13 @@ impl Slice {
     pub const MOST: usize = 32;
 }
 
-#[repr(C)]
+#[repr(C, align(16))]
 struct Argument {
+    filler: [u8; 16],
     refused: u64,
+    failed: u64,
     slice_count: u64,
+    unused: u64,
     slices: [Slice; Slice::MOST],
 }
 
@@ -51,31 +51,46 @@ struct Argument {
 /// The queues, the buffers and the word stay valid for the device until the stream has run the kernel, and
 /// nothing else uses the destinations meanwhile.
 pub unsafe fn unpack(stream: Stream, slices: &[Slice], refused: u64) -> Result<()> {
+    // SAFETY: the caller's promise.
+    unsafe { unpack_unless(stream, slices, refused, 0, [0; 16]) }
+}
+
+/// As [`unpack`], unless the 64-bit word at `failed` is set by then. In that case no queue is read, and each
+/// destination is filled with `filler`, over and over.
+///
+/// # Safety
+/// As for [`unpack`], also for that word, unless `failed` is 0.
+pub unsafe fn unpack_unless(
+    stream: Stream,
+    slices: &[Slice],
+    refused: u64,
+    failed: u64,
+    filler: [u8; 16],
+) -> Result<()> {
     let Some(longest) = slices.iter().map(|slice| slice.into_bytes).max() else { return Ok(()) };
     let (device, count) = (stream.device(), slices.len());
-    let mut argument = Argument { refused, slice_count: count as u64, slices: Default::default() };
+    let mut argument = Argument {
+        filler,
+        refused,
+        failed,
+        slice_count: count as u64,
+        unused: 0,
+        slices: Default::default(),
+    };
     let too_many = || Error::invalid(format!("one launch unpacks {} slices, not {count}", Slice::MOST));
     argument.slices.get_mut(..count).ok_or_else(too_many)?.copy_from_slice(slices);
 
     let share = (device.multiprocessors * BLOCKS_PER_MULTIPROCESSOR).div_ceil(count as u32);
     let blocks = longest.div_ceil(BYTES_PER_BLOCK).clamp(1, share.into()) as u32 * count as u32;
-    let mut arguments = [(&raw mut argument).cast()];
-    let (arguments, extra) = (arguments.as_mut_ptr(), ptr::null_mut());
-    let (function, _current) = (device.kernels()?.unpack, device.enter()?);
-    // SAFETY: the driver copies the argument now, and the caller vouches for its addresses.
-    unsafe {
-        cuda!(
-            device.driver,
-            cuLaunchKernel(function, blocks, 1, 1, THREADS, 1, 1, 0, stream.raw(), arguments, extra)
-        )
-    }
+    // SAFETY: it is the kernel's argument, and the caller vouches for its addresses.
+    unsafe { stream.launch(&device.enter()?, device.kernels()?.unpack, [blocks, THREADS], &argument) }
 }
 
 #[cfg(test)]
 mod tests {
     #[test]
     fn the_ptx_has_the_kernel_with_our_argument() {
-        let parameter = format!(".align 8 .b8 oxcl_unpack_param_0[{}]", size_of::<super::Argument>());
+        let parameter = format!(".align 16 .b8 oxcl_unpack_param_0[{}]", size_of::<super::Argument>());
         assert!(crate::launch::PTX.contains(&parameter));
     }
 }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use fastrand::Rng;
-use oxcl_cuda::{OwnedStream, Slice, placement, unpack};
+use oxcl_cuda::{OwnedStream, Slice, placement, unpack, unpack_unless};
 
 use crate::{Mirror, stream};
 
@@ -138,6 +138,18 @@ fn unpack_refuses_pages_outside_either_buffer() {
         let bad = Receive::new(&stream, 15, [4096, 4096], &[(5, 50, 0)], count);
         check(&stream, &[bad, good()], 1, &format!("{count} pages"));
     }
+}
+
+#[test]
+#[ignore = "needs a GPU; gpu/check.sh runs it"]
+fn unpack_fills_the_destination_after_a_failure() {
+    let stream = stream();
+    let mut receive = Receive::new(&stream, 2, [4096, 100_003], &[(0, 4096, 0)], 1);
+    let (failed, filler) = (Mirror::new(&stream, vec![1; 8]), std::array::from_fn(|at| at as u8));
+    // SAFETY: the comparison waits for the stream, before anything is freed.
+    unsafe { unpack_unless(**stream, &[receive.slice], 0, failed.device.address(), filler) }.unwrap();
+    receive.into.host[GUARD..][..100_003].iter_mut().enumerate().for_each(|(at, byte)| *byte = at as u8 % 16);
+    receive.into.compare(receive.into.host.len(), "a failed call");
 }
 
 #[test]
