@@ -40,7 +40,8 @@ impl RawBuffer {
     /// # Safety
     /// From the start of each call that is given this buffer until that call has finished (on its stream, for
     /// device memory), the elements are valid and nothing else writes them. If the call writes the buffer, it
-    /// is writable and nothing else reads it.
+    /// is writable and nothing else reads it. A [window](crate::window) over it may read and write it until that
+    /// window is freed or dropped, and the program's own accesses must keep apart from those by signals.
     #[inline]
     pub const unsafe fn new(data: *mut u8, count: usize, dtype: DataType, memory: Memory) -> Self {
         Self { data, count, dtype, memory }

@@ -34,7 +34,7 @@ pub fn device_count() -> Result<usize> {
 
 /// A queue of work on one GPU, in the context that the CUDA runtime uses too. Clones are the same stream.
 #[derive(Debug, Clone)]
-pub struct Stream(Arc<OwnedStream>);
+pub struct Stream(pub(crate) Arc<OwnedStream>);
 
 impl Stream {
     /// A new stream on the GPU with this number.

@@ -1,12 +1,12 @@
 //! `oxcl bench`: times one kind of call at several sizes, and checks its results.
 
-mod buffer;
+pub(crate) mod buffer;
 mod measure;
 mod report;
 mod shape;
 mod sparse;
 mod values;
-mod workload;
+pub(crate) mod workload;
 
 use std::ffi::OsString;
 use std::io::Write;

@@ -51,7 +51,6 @@ pub struct Registry {
     closed: AtomicBool,
 }
 
-#[allow(dead_code)]
 impl Registry {
     pub(super) fn add(&self, number: u64, window: Weak<dyn Listed>) {
         lock(&self.windows).insert(number, window);

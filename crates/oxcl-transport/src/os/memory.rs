@@ -4,10 +4,13 @@
 
 use std::os::fd::{AsFd, OwnedFd};
 use std::ptr::{self, NonNull};
+use std::sync::atomic::AtomicU32;
+use std::time::Duration;
 
 use oxcl_core::{Error, Result};
 use rustix::fs::{self, MemfdFlags, SealFlags};
 use rustix::mm::{self, MapFlags, ProtFlags};
+use rustix::thread::futex;
 
 /// Zeroed memory that other processes can map too. Pages cost nothing until they are touched.
 #[derive(Debug)]
@@ -33,6 +36,14 @@ impl Mapping {
         if limit.is_some_and(|limit| limit < len as u64) {
             return Err(refused(rustix::io::Errno::FBIG));
         }
+        // Pages are found only when touched, so the kernel would say yes now and kill a process later.
+        let system = rustix::system::sysinfo();
+        let memory = (system.totalram as u128 + system.totalswap as u128) * u128::from(system.mem_unit);
+        if len as u128 > memory {
+            let message =
+                format!("cannot set up {len} bytes of shared memory: this host has {memory} in all");
+            return Err(Error::System { message });
+        }
         let file =
             fs::memfd_create("oxcl", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING).map_err(refused)?;
         fs::ftruncate(&file, len as u64).map_err(refused)?;
@@ -57,6 +68,16 @@ impl Mapping {
     #[inline]
     pub fn as_ptr(&self) -> *mut u8 {
         self.start.as_ptr()
+    }
+
+    /// Sleeps while `word` is `seen`, until any process wakes it or `timeout` passes. It may end sooner.
+    pub fn sleep(word: &AtomicU32, seen: u32, timeout: Duration) {
+        _ = futex::wait(word, futex::Flags::empty(), seen, futex::Timespec::try_from(timeout).ok().as_ref());
+    }
+
+    /// Ends every [`Mapping::sleep`] on `word`.
+    pub fn wake(word: &AtomicU32) {
+        _ = futex::wake(word, futex::Flags::empty(), i32::MAX as u32);
     }
 }
 
