@@ -13,7 +13,7 @@ use super::{Args, Mode};
 
 /// One call at one size, with its buffers.
 pub struct Workload<'a> {
-    args: &'a Args,
+    pub args: &'a Args,
     comm: &'a Communicator,
     place: &'a Place,
     pub shape: Shape,
