@@ -67,6 +67,7 @@ class Communicator:
         tag: int = 0,
         /,
     ) -> int | None: ...
+    def sum_on_host(self, address: int, count: int, element: Element, options: Options | None, /) -> None: ...
     def start(
         self,
         kind: str,

@@ -174,6 +174,16 @@ def test_a_callback_may_wait_for_another_call(rank):
 
 
 @torch_ranks(2)
+def test_a_callback_may_wait_for_a_later_future(rank):
+    if rank == 1:
+        dist.group.WORLD.get_group_store().get("chained")
+    first, second = (dist.all_reduce(torch.ones(1), async_op=True).get_future() for _ in range(2))
+    both = first.then(lambda done: done.value()[0] + second.wait()[0])
+    dist.group.WORLD.get_group_store().set("chained", "")
+    assert both.wait().item() == 4
+
+
+@torch_ranks(2)
 def test_ctrl_c_interrupts_a_blocked_call(rank):
     store = dist.group.WORLD.get_group_store()
     if rank == 0:

@@ -67,7 +67,7 @@ pub fn with<C, T>(call: C, value: Option<T>, set: fn(C, T) -> C) -> C {
 
 impl Options {
     #[inline]
-    fn apply<B>(&self, call: Call<B>) -> Call<B> {
+    pub fn apply<B>(&self, call: Call<B>) -> Call<B> {
         let call = with(call.interrupt(gil::interrupted), self.timeout, Call::timeout);
         let call = with(with(call, self.backend, Call::backend), self.algorithm, Call::algorithm);
         with(with(call, self.protocol, Call::protocol), self.channels, Call::channels)

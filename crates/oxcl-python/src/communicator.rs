@@ -4,17 +4,18 @@ use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
-use oxcl::{OpKind, Result, Rows, SparseCall, UniqueId};
+use oxcl::{Call, Memory, OpKind, Result, Rows, SparseCall, UniqueId};
 use oxcl_core::lock;
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
 
 use crate::call::{AnyCall, Arguments, Options, with};
+use crate::element::Element;
 use crate::error::{OrRaise, invalid, raise};
 use crate::gil::{self, Kept};
 use crate::handle::Handle;
 use crate::process::{Training, spell};
-use crate::region::Region;
+use crate::region::{Held, Region, SMALL};
 use crate::store::PythonStore;
 
 /// How long a close waits if it may be for a message that nobody will send.
@@ -129,6 +130,23 @@ impl Communicator {
             AnyCall::Two(call) => comm.run(call),
         })?;
         Ok(status.or_raise(py)?.source)
+    }
+
+    /// What `run` does for a sum in place in host memory, with fewer arguments to take apart.
+    #[pyo3(signature = (address, count, element, options, /))]
+    fn sum_on_host(
+        &self,
+        py: Python<'_>,
+        address: usize,
+        count: usize,
+        element: &Element,
+        options: Option<&Options>,
+    ) -> PyResult<()> {
+        let (comm, data) = (self.open(py)?, Held::borrowed(address, count, element, Memory::Host));
+        let (brief, sum) =
+            (count <= SMALL / element.dtype.size(), element.op(OpKind::Sum, 1.0).or_raise(py)?);
+        let call = options.copied().unwrap_or_default().apply(Call::all_reduce(data, sum));
+        gil::enter(py, brief, move || comm.run(call))?.map(drop).or_raise(py)
     }
 
     /// Starts a call. One that is refused raises here.

@@ -15,6 +15,9 @@ use crate::element::Element;
 use crate::error::{invalid, raise};
 use crate::gil::Kept;
 
+/// A call on up to this many bytes of host memory is likely to end within some microseconds.
+pub const SMALL: usize = 256 << 10;
+
 /// One side of a call.
 pub struct Region<'py> {
     object: Bound<'py, PyAny>,
@@ -84,7 +87,6 @@ impl<'py> Region<'py> {
     /// Whether a call on it is likely to end within some microseconds.
     #[inline]
     pub fn is_small(&self) -> bool {
-        const SMALL: usize = 256 << 10;
         let used = self.count.saturating_mul(self.element().dtype.size());
         self.memory == Memory::Host && self.parts.is_none() && used <= SMALL
     }
@@ -120,6 +122,14 @@ pub struct Held {
 }
 
 impl Held {
+    /// `count` elements whose owner the caller holds until the call returns.
+    #[inline]
+    pub fn borrowed(address: usize, count: usize, element: &Element, memory: Memory) -> Self {
+        // SAFETY: as in `Region::buffer`.
+        let raw = unsafe { RawBuffer::new(address as *mut u8, count * element.lanes, element.dtype, memory) };
+        Self { raw, _owner: None, _count: None }
+    }
+
     /// Counts as a reference to `count` for as long as its call has it.
     pub fn counted(self, count: &Arc<()>) -> Self {
         Self { _count: Some(count.clone()), ..self }

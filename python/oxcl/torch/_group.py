@@ -23,11 +23,13 @@ from .._regions import Side, cut
 from ..errors import Error
 from . import _sparse
 from ._errors import RefusedError, translate
-from ._tensors import ELEMENTS, STRIDED, Tensors, check_all, only
+from ._tensors import ELEMENTS, FLOATS, INTEGERS, STRIDED, Tensors, check_all, only
 from ._work import DONE, CudaWork, HostWork, JoinedWork, Work
 
 Method = TypeVar("Method", bound=Callable[..., Work])
 _SUM: Any = dist.ReduceOp.SUM
+_SUM_HASH = hash(dist.ReduceOp(_SUM))
+_REAL_ELEMENTS = {dtype: ELEMENTS[dtype] for dtype in FLOATS | INTEGERS}
 _UNSET = timedelta(milliseconds=-1)
 _OPS = {"SUM": "sum", "AVG": "avg", "PRODUCT": "prod", "MIN": "min", "MAX": "max"}
 _OPS |= {"BAND": "and", "BOR": "or", "BXOR": "xor"}
@@ -171,6 +173,7 @@ class ProcessGroupOxcl(dist.ProcessGroup):
 
     def allreduce(self, tensors: Any, opts: Any = None, op: Any = None) -> Work:
         # The commonest call goes straight to the engine: `_all_reduce` does the same, but more slowly.
+        # Reading the three options is half of our time, and a hash is the cheapest way to an op's number.
         if type(opts) is AllreduceOptions and len(tensors) == 1 and not opts.asyncOp:
             tensor = tensors[0]
             if (
@@ -179,18 +182,14 @@ class ProcessGroupOxcl(dist.ProcessGroup):
                 and tensor.layout is STRIDED
                 and tensor.is_contiguous()
                 and not profiler._is_profiler_enabled
-                and not (dtype := tensor.dtype).is_complex
+                and (element := _REAL_ELEMENTS.get(tensor.dtype)) is not None
                 # A lazily negated tensor is the imaginary half of another, so only a tiny one is contiguous.
                 and ((count := tensor.numel()) > 1 or not tensor.is_neg())
+                and hash(opts.reduceOp) == _SUM_HASH
+                and opts.timeout == _UNSET
             ):
                 try:
-                    self._core.run(
-                        "all_reduce",
-                        (tensor, tensor.data_ptr(), count, ELEMENTS[dtype], None),
-                        None,
-                        "sum" if opts.reduceOp == _SUM else _op(opts),
-                        self._options if opts.timeout == _UNSET else self._options_of(opts),
-                    )
+                    self._core.sum_on_host(tensor.data_ptr(), count, element, self._options)
                 except Error as error:
                     self._ending.note(error)
                     raise translate(error) from error

@@ -18,7 +18,7 @@ class _Elements(dict[torch.dtype, _native.Element]):
 
 ELEMENTS = _Elements()
 STRIDED = torch.strided
-_FLOATS = {
+FLOATS = {
     torch.float64,
     torch.float32,
     torch.float16,
@@ -26,7 +26,7 @@ _FLOATS = {
     torch.float8_e4m3fn,
     torch.float8_e5m2,
 }
-_INTEGERS = {torch.int8, torch.uint8, torch.int32, torch.uint32, torch.int64, torch.uint64}
+INTEGERS = {torch.int8, torch.uint8, torch.int32, torch.uint32, torch.int64, torch.uint64}
 
 
 def only(tensors: Any) -> Any:
@@ -55,9 +55,9 @@ def check_all(tensors: Sequence[Tensor], op: str | float | None, sparse: bool = 
 def _reduces(dtype: torch.dtype, op: str | float) -> bool:
     if dtype.is_complex:
         return op in ("sum", "avg") or not isinstance(op, str)
-    if dtype in _FLOATS:
+    if dtype in FLOATS:
         return op not in ("and", "or", "xor")
-    return isinstance(op, str) and (dtype in _INTEGERS or (dtype is torch.bool and op != "avg"))
+    return isinstance(op, str) and (dtype in INTEGERS or (dtype is torch.bool and op != "avg"))
 
 
 class Tensors:
