@@ -6,7 +6,9 @@ With `--compare`, copies of the model take each step in turn on oxcl, on Gloo, a
 """
 
 import argparse
+import ctypes
 import operator
+import platform
 import pydoc_data.topics
 import statistics
 import time
@@ -41,6 +43,15 @@ def parse() -> argparse.Namespace:
     if min(args.steps, args.batch, args.length - 1) < 1:
         parser.error("it takes at least one step, one sequence and two tokens")
     return args
+
+
+def keep_freed_memory() -> None:
+    """glibc gives the gradients' pages back after each step, and faulting them in again is slow and uneven."""
+    trim_threshold, most_mappings = -1, -4
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(most_mappings, 0)
+        libc.mallopt(trim_threshold, -1)
 
 
 def batches(args: argparse.Namespace) -> torch.Tensor:
@@ -84,6 +95,7 @@ def trainer(args: argparse.Namespace, group: Any) -> Callable[[torch.Tensor], fl
 
 def main() -> None:
     args = parse()
+    keep_freed_memory()
     dist.init_process_group("oxcl")
     oxcl.training.set_job(args.model)
     groups = {"oxcl": dist.group.WORLD}

@@ -16,7 +16,8 @@ use crate::driver::{Handle, cuda};
 use crate::{Current, Stream};
 
 pub(crate) const PTX: &str = concat!(include_str!("../kernels/kernels.ptx"), "\0");
-const THREADS: u32 = 256;
+/// Threads per block of the kernels that run steps: the default, and the most.
+pub const THREADS: u32 = 256;
 const MAX_STEPS: usize = 16;
 const MAX_OPERANDS: usize = 32;
 const MAX_NOTES: usize = 40;

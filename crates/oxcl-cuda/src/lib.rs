@@ -22,7 +22,8 @@ pub use device::{Current, Device, Relaxed};
 pub use driver::version;
 pub use event::Event;
 pub use launch::{
-    Call, Compute, Envelope, Input, Launcher, Status, Target, Trouble, Width, not_a_number, spill_slots,
+    Call, Compute, Envelope, Input, Launcher, Status, THREADS, Target, Trouble, Width, not_a_number,
+    spill_slots,
 };
 pub use memory::{Allocation, Pinned};
 pub use scatter::{Pieces, Scatter};

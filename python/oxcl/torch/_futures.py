@@ -11,7 +11,7 @@ from collections.abc import Callable
 from .. import _exit, _native
 
 _STOP = 0
-# Seconds that a callback may be asleep outside oxcl before another thread goes on with the callbacks after it.
+# Seconds that a callback may sleep outside oxcl before another thread goes on with the later ones.
 _LONGEST_SLEEP = 2.0
 
 
