@@ -9,12 +9,16 @@ use libloading::Library;
 
 use crate::{Comm, Config, CudaStream, DataType, RedOp, Status, UniqueId, Version, find};
 
-/// The first release that takes a [`Config`].
-const OLDEST: Version = Version(21400);
+/// The first release with pre-multiplied sums.
+const OLDEST: Version = Version(21100);
 
 macro_rules! functions {
-    ($($name:ident($($argument:ty),*) -> $result:ty;)+) => {
-        /// A loaded NCCL. It is never unloaded.
+    (
+        $($name:ident($($argument:ty),*) -> $result:ty;)+
+        ..
+        $($newer:ident($($newer_argument:ty),*) -> $newer_result:ty;)+
+    ) => {
+        /// A loaded NCCL. It is never unloaded. A function that older releases lack is an `Option`.
         #[allow(non_snake_case, missing_docs)]
         #[derive(Debug)]
         pub struct Nccl {
@@ -23,6 +27,7 @@ macro_rules! functions {
             /// Its release.
             pub version: Version,
             $(pub $name: unsafe extern "C" fn($($argument),*) -> $result,)+
+            $(pub $newer: Option<unsafe extern "C" fn($($newer_argument),*) -> $newer_result>,)+
         }
 
         impl Nccl {
@@ -35,6 +40,7 @@ macro_rules! functions {
                         path: path.to_owned(),
                         version,
                         $($name: *library.get(stringify!($name)).map_err(explain)?,)+
+                        $($newer: library.get(stringify!($newer)).ok().map(|symbol| *symbol),)+
                     })
                 }
             }
@@ -44,9 +50,8 @@ macro_rules! functions {
 
 functions! {
     ncclGetErrorString(Status) -> *const c_char;
-    ncclGetLastError(Comm) -> *const c_char;
     ncclGetUniqueId(*mut UniqueId) -> Status;
-    ncclCommInitRankConfig(*mut Comm, c_int, UniqueId, c_int, *mut Config) -> Status;
+    ncclCommInitRank(*mut Comm, c_int, UniqueId, c_int) -> Status;
     ncclCommGetAsyncError(Comm, *mut Status) -> Status;
     ncclCommAbort(Comm) -> Status;
     ncclCommDestroy(Comm) -> Status;
@@ -61,6 +66,19 @@ functions! {
     ncclAllGather(*const c_void, *mut c_void, usize, DataType, Comm, CudaStream) -> Status;
     ncclSend(*const c_void, usize, DataType, c_int, Comm, CudaStream) -> Status;
     ncclRecv(*mut c_void, usize, DataType, c_int, Comm, CudaStream) -> Status;
+    ..
+    ncclGetLastError(Comm) -> *const c_char;
+    ncclCommInitRankConfig(*mut Comm, c_int, UniqueId, c_int, *mut Config) -> Status;
+    ncclCommSplit(Comm, c_int, c_int, *mut Comm, *mut Config) -> Status;
+    ncclMemAlloc(*mut *mut c_void, usize) -> Status;
+    ncclMemFree(*mut c_void) -> Status;
+    ncclCommRegister(Comm, *mut c_void, usize, *mut *mut c_void) -> Status;
+    ncclCommDeregister(Comm, *mut c_void) -> Status;
+    ncclCommWindowRegister(Comm, *mut c_void, usize, *mut *mut c_void, c_int) -> Status;
+    ncclCommWindowDeregister(Comm, *mut c_void) -> Status;
+    ncclAlltoAll(*const c_void, *mut c_void, usize, DataType, Comm, CudaStream) -> Status;
+    ncclGather(*const c_void, *mut c_void, usize, DataType, c_int, Comm, CudaStream) -> Status;
+    ncclScatter(*const c_void, *mut c_void, usize, DataType, c_int, Comm, CudaStream) -> Status;
 }
 
 /// The loader's own words, which name the file.
@@ -70,7 +88,8 @@ fn explain(error: libloading::Error) -> String {
 
 impl Nccl {
     /// The NCCL at `path`, or else the first that is found: in this process, on the system's library path,
-    /// or in a wheel of the Python environment. The error says why there is none. This does not start CUDA.
+    /// or in a wheel of the Python environment. It is never oxcl's own stand-in. The error says why there is none.
+    /// This does not start CUDA.
     pub fn load(path: Option<&Path>) -> Result<&'static Self, String> {
         static LOADED: Mutex<BTreeMap<Option<PathBuf>, &'static Nccl>> = Mutex::new(BTreeMap::new());
         let mut loaded = LOADED.lock().unwrap_or_else(PoisonError::into_inner);
@@ -84,7 +103,7 @@ impl Nccl {
 
     fn search() -> Result<Self, String> {
         let mut found = Self::open(Path::new(find::NAME));
-        for path in find::in_wheels() {
+        for path in if found.is_ok() { Vec::new() } else { find::by_path() } {
             found =
                 found.or_else(|earlier| Self::open(&path).map_err(|problem| format!("{earlier}; {problem}")));
         }
@@ -97,12 +116,19 @@ impl Nccl {
 
     fn open(path: &Path) -> Result<Self, String> {
         // SAFETY: the user vouches for the libraries on their paths, whose initialisers run here.
-        let library = Box::leak(Box::new(unsafe { Library::new(path) }.map_err(explain)?));
-        let mut version = Version(0);
+        let library = unsafe { Library::new(path) }.map_err(explain)?;
+        // SAFETY: the symbol is not used.
+        if unsafe { library.get::<*const c_void>(crate::abi::MARKER) }.is_ok() {
+            return Err(format!("{} is oxcl's own stand-in", path.display()));
+        }
+        let (library, mut version) = (Box::leak(Box::new(library)), Version(0));
         // SAFETY: a library with this symbol is an NCCL, and `version` is a valid place for the answer.
         unsafe {
             let ask = library.get::<unsafe extern "C" fn(*mut Version) -> Status>("ncclGetVersion");
-            if ask.map_err(explain)?(&mut version) != Status::SUCCESS || version < OLDEST {
+            let ask = *ask.map_err(explain)?;
+            // Otherwise its calls to its own exports would land in a stand-in that was loaded before it.
+            crate::abi::bind_to_itself(ask as *const c_void)?;
+            if ask(&mut version) != Status::SUCCESS || version < OLDEST {
                 return Err(format!(
                     "{} is NCCL {version}, and oxcl needs {OLDEST} or later",
                     path.display()
@@ -119,10 +145,11 @@ impl Nccl {
             (!text.is_null()).then(|| unsafe { CStr::from_ptr(text) }.to_string_lossy().trim().to_owned())
         };
         // SAFETY: the first takes any code, and the second takes null.
-        let (meaning, warning) =
-            unsafe { ((self.ncclGetErrorString)(status), (self.ncclGetLastError)(std::ptr::null_mut())) };
+        let (meaning, warning) = unsafe {
+            ((self.ncclGetErrorString)(status), self.ncclGetLastError.map(|last| last(std::ptr::null_mut())))
+        };
         let name = status.name().map_or_else(|| format!("code {}", status.0), str::to_owned);
-        let parts = [Some(name), text(meaning), text(warning)].into_iter().flatten();
+        let parts = [Some(name), text(meaning), warning.and_then(text)].into_iter().flatten();
         parts.filter(|part| !part.is_empty()).collect::<Vec<_>>().join(": ")
     }
 }

@@ -53,6 +53,7 @@ enum Place {
 pub struct Builder {
     rank: Option<(usize, usize)>,
     local_rank: Option<usize>,
+    device: Option<usize>,
     place: Place,
     name: Option<String>,
     loopback_only: bool,
@@ -86,6 +87,11 @@ impl Builder {
     /// This rank's place on its host. Its GPU is that number, modulo the number of GPUs.
     pub fn local_rank(self, local_rank: usize) -> Self {
         Self { local_rank: Some(local_rank), ..self }
+    }
+
+    /// Also [prepares](Communicator::prepare) the GPU with this number. All ranks name a GPU, or none does.
+    pub fn device(self, gpu: usize) -> Self {
+        Self { device: Some(gpu), ..self }
     }
 
     /// Meets the other ranks at `host:port`, where rank 0 serves the store.
@@ -150,8 +156,14 @@ impl Builder {
 
     /// Waits for all ranks to join.
     pub fn build(self) -> Result<Communicator> {
+        let comm = self.join()?;
+        self.device.map_or(Ok(()), |gpu| comm.prepare(gpu)).map(|()| comm)
+    }
+
+    fn join(&self) -> Result<Communicator> {
         let started = Instant::now();
         let (config, refusal) = self.configure()?;
+        let refusal = refusal.or_else(|| oxcl_cuda::Device::open(self.device?).err());
         let own_first = |error| refusal.clone().unwrap_or(error);
         let launch = self.launch().map_err(own_first)?;
         let (rank, world_size) = (launch.rank, launch.world_size);

@@ -99,7 +99,7 @@ impl Communicator {
         let Call { buffers, locate, spec } = call;
         let mut buffers = Parked::new(buffers);
         let flight = Flight::new(&self.dispatcher, spec.options, |done| {
-            let request = self.dispatcher.check(&spec, locate(buffers.get()))?;
+            let request = self.dispatcher.admit(&spec, locate(buffers.get()))?;
             // SAFETY: the buffers are parked, and the handle frees or returns them only once `done` has finished.
             unsafe { self.dispatcher.start(&request, None, done) }
         });

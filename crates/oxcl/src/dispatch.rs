@@ -9,13 +9,14 @@ use std::time::Duration;
 use oxcl_core::fork::Maker;
 use oxcl_core::lock;
 use oxcl_core::settings::{self, parse::LONGEST_WAIT};
+use oxcl_engine::device::Admitted;
 use oxcl_engine::p2p::{Direction, PointToPoint, Transfer};
 use oxcl_engine::wait::{INTERRUPT_INTERVAL, Patience};
 use oxcl_engine::{Completion, Context};
 use oxcl_trace::Enqueued;
 
-use crate::backend::device::{Devices, device_for, stream_on};
-use crate::backend::gloo::{self, GlooBackend};
+use crate::backend::device;
+use crate::backend::gloo::GlooBackend;
 use crate::builder::Origin;
 use crate::call::{Options, Request, Spec};
 use crate::planner::{Planner, Route};
@@ -46,7 +47,12 @@ pub(crate) struct Dispatcher {
     runners: Mutex<Runners>,
     /// Locked only inside a turn.
     pub gloo: Mutex<GlooBackend>,
-    gloo_is_there: OnceLock<Result<()>>,
+    /// The GPU that it has been prepared for.
+    pub prepared: OnceLock<usize>,
+    /// The backend that the settings name for sends and receives of host memory.
+    transfer_backend: Option<Backend>,
+    /// By backend, whether a call may name it.
+    available: [OnceLock<Result<()>>; Backend::ALL.len()],
     /// The threads start when they are first needed.
     progress: Mutex<Option<JoinHandle<()>>>,
     transfers: OnceLock<Arc<PointToPoint>>,
@@ -54,15 +60,18 @@ pub(crate) struct Dispatcher {
 
 impl Dispatcher {
     pub fn new(context: Arc<Context>, origin: Origin) -> Result<Arc<Self>> {
+        let backend = context.config.get(&settings::BACKEND);
         Ok(Arc::new(Self {
             planner: Planner::new(context.clone()),
             maker: Maker::this_process(),
-            backend: context.config.get(&settings::BACKEND),
+            backend,
             timeout: context.config.get(&settings::TIMEOUT),
             queue: Queue::new(),
             runners: Mutex::new(Runners::new(&context, &origin)?),
             gloo: Mutex::new(GlooBackend::new(context.clone(), origin.clone())),
-            gloo_is_there: OnceLock::new(),
+            prepared: OnceLock::new(),
+            transfer_backend: context.config.get(&settings::SEND_RECV_BACKEND).or(backend),
+            available: Default::default(),
             progress: Mutex::new(None),
             transfers: OnceLock::new(),
             context,
@@ -84,26 +93,52 @@ impl Dispatcher {
     /// The backend that the user named is part of what the ranks must agree on.
     fn request<'a>(&self, spec: &'a Spec, buffers: [RawBuffer; 2]) -> Result<Request<'a>> {
         let mut request = Request::new(spec, buffers, self.context.rank(), self.context.peers.size())?;
-        request.signature.backend = spec.options.backend.or(self.backend).unwrap_or(Backend::Native);
+        let set = if request.is_transfer() { self.transfer_backend } else { self.backend };
+        // A setting leaves to `native` what NCCL cannot take at all.
+        let suits = |&backend: &Backend| {
+            backend != Backend::Nccl || request.is_in_stream() || spec.kind == CallKind::Barrier
+        };
+        request.signature.backend = spec.options.backend.or(set.filter(suits)).unwrap_or(Backend::Native);
         Ok(request)
     }
 
-    /// Refuses a call that this rank cannot make. Nothing has changed by then.
+    /// Refuses a call that this rank cannot make, and any on a stream that is being captured.
     #[inline]
     pub fn check<'a>(&self, spec: &'a Spec, buffers: [RawBuffer; 2]) -> Result<Request<'a>> {
+        let request = self.admit(spec, buffers)?;
+        if request.is_captured() { Err(Admitted::capture_refusal()) } else { Ok(request) }
+    }
+
+    /// Refuses a call that this rank cannot make, as far as can be told before its turn. Nothing has changed by then.
+    #[inline]
+    pub fn admit<'a>(&self, spec: &'a Spec, buffers: [RawBuffer; 2]) -> Result<Request<'a>> {
         self.check_usable()?;
-        let request = self.request(spec, buffers)?;
+        let mut request = self.request(spec, buffers)?;
         self.planner.check(&request)?;
-        if spec.options.backend == Some(Backend::Gloo) && self.backend != Some(Backend::Gloo) {
-            self.gloo_is_there.get_or_init(|| gloo::availability(&self.context.config).map(drop)).clone()?;
+        if let Some(backend) = spec.options.backend.filter(|&backend| backend != Backend::Native) {
+            self.check_named(&request, backend)?;
         }
-        let wants_nccl = request.signature.backend == Backend::Nccl;
-        if request.signature.device || wants_nccl && spec.kind == CallKind::Barrier {
-            Devices::check(&self.context, &self.origin, &request)?;
-        } else if wants_nccl {
-            return Err(Error::invalid("the nccl backend takes only device buffers; use auto or native"));
+        if request.signature.device {
+            request.on = Some(device::admit(&self.context, &self.origin, &request)?);
+            if request.is_captured() && !request.is_in_stream() {
+                return Err(Admitted::capture_refusal());
+            }
+            if request.is_in_stream() && spec.kind == CallKind::Recv && spec.rank.is_none() {
+                return Err(Error::invalid("a receive that is queued on a stream must name its sender"));
+            }
         }
         Ok(request)
+    }
+
+    fn check_named(&self, request: &Request<'_>, backend: Backend) -> Result<()> {
+        if backend == Backend::Nccl && !request.signature.device && request.spec.kind != CallKind::Barrier {
+            return Err(Error::invalid("the nccl backend takes only device buffers; use auto or native"));
+        }
+        if backend == Backend::Nccl && request.spec.tag != 0 {
+            return Err(Error::invalid("the nccl backend has no tags: give 0, or use auto or native"));
+        }
+        let probe = || crate::backend::probe(backend, &self.context.config).map(drop);
+        self.available[backend as usize].get_or_init(probe).clone()
     }
 
     #[inline]
@@ -144,7 +179,7 @@ impl Dispatcher {
                 Some(key) if self.maker.is_this_process() => {
                     self.repeat(key, spec, buffers).map(|()| Status::default())
                 }
-                _ => self.run(&self.check(spec, *buffers)?, None),
+                _ => self.run(&self.admit(spec, *buffers)?, None),
             }
         }
     }
@@ -159,10 +194,10 @@ impl Dispatcher {
     /// # Safety
     /// Its buffers are as [`RawBuffer::new`] requires.
     pub unsafe fn run(&self, request: &Request<'_>, planned: Option<&Route>) -> Result<Status> {
-        let Some(transfer) = self.as_transfer(request) else {
+        let Some(transfer) = self.as_transfer(request).filter(|_| !request.is_in_stream()) else {
             // SAFETY: the caller vouches for the buffers.
             return unsafe { self.turn(&request.spec.options).run(request, planned) }
-                .map(|()| Status::default());
+                .map(|()| request.status());
         };
         if request.input.memory == Memory::Host {
             // SAFETY: as above.
@@ -170,7 +205,7 @@ impl Dispatcher {
         }
         let done = Completion::new();
         // SAFETY: as above, and this waits for `done`.
-        unsafe { self.start_transfer(transfer, request.input.memory, done.clone()) }?;
+        unsafe { self.start_transfer(transfer, request.on, done.clone()) }?;
         transfer.patience.until_finished(&self.context, &done)
     }
 
@@ -195,14 +230,16 @@ impl Dispatcher {
         planned: Option<Route>,
         done: Arc<Completion>,
     ) -> Result<Option<u64>> {
-        if let Some(transfer) = self.as_transfer(request) {
+        if let Some(transfer) = self.as_transfer(request).filter(|_| !request.is_in_stream()) {
             // SAFETY: the caller vouches for the buffer.
-            return unsafe { self.start_transfer(transfer, request.input.memory, done) }.map(|()| None);
+            return unsafe { self.start_transfer(transfer, request.on, done) }.map(|()| None);
         }
-        let (spec, buffers) = (request.spec.clone(), [request.input, request.output]);
+        let (spec, buffers, on) = (request.spec.clone(), [request.input, request.output], request.on);
         let run = move |turn: &mut Turn<'_>| {
+            let mut request = turn.dispatcher.request(&spec, buffers)?;
+            request.on = on;
             // SAFETY: the caller of `start` vouches for the buffers.
-            unsafe { turn.run(&turn.dispatcher.request(&spec, buffers)?, planned.as_ref()) }
+            unsafe { turn.run(&request, planned.as_ref()) }
         };
         self.submit(request.signature.device, request.spec.options, done, Box::new(run))
     }
@@ -248,7 +285,7 @@ impl Dispatcher {
     }
 
     #[inline]
-    fn as_transfer(&self, request: &Request<'_>) -> Option<Transfer> {
+    pub fn as_transfer(&self, request: &Request<'_>) -> Option<Transfer> {
         let (spec, RawBuffer { data, count, dtype, .. }) = (request.spec, request.input);
         let direction = match spec.kind {
             CallKind::Send => Direction::To(spec.rank?),
@@ -265,7 +302,7 @@ impl Dispatcher {
         })
     }
 
-    fn transfers(&self) -> Result<&Arc<PointToPoint>> {
+    pub fn transfers(&self) -> Result<&Arc<PointToPoint>> {
         if let Some(transfers) = self.transfers.get() {
             return Ok(transfers);
         }
@@ -278,16 +315,18 @@ impl Dispatcher {
         }
     }
 
-    unsafe fn start_transfer(&self, transfer: Transfer, memory: Memory, done: Arc<Completion>) -> Result<()> {
+    unsafe fn start_transfer(
+        &self,
+        transfer: Transfer,
+        on: Option<Admitted>,
+        done: Arc<Completion>,
+    ) -> Result<()> {
         let transfers = self.transfers()?;
         // SAFETY: the caller vouches for the buffer until `done` has finished.
         unsafe {
-            match memory {
-                Memory::Host => transfers.start(transfer, done),
-                Memory::Device { stream } => {
-                    let device = device_for([transfer.data.cast_const(); 2], &self.origin)?;
-                    transfers.start_after(stream_on(device, stream), transfer, done)?;
-                }
+            match on {
+                None => transfers.start(transfer, done),
+                Some(on) => transfers.start_after(on.stream, transfer, done)?,
             }
         }
         Ok(())
@@ -298,7 +337,8 @@ impl Dispatcher {
         let patience = self.patience(options);
         self.queue.drain(|place| self.look_up(place, options));
         self.transfers.get().into_iter().for_each(|transfers| transfers.drain(patience));
-        let drained = lock(&self.runners).devices.drain(patience);
+        let drained =
+            self.context.windows.drain(patience).and_then(|()| lock(&self.runners).devices.drain(patience));
         drained.map_err(|cause| self.context.health.fail(None, cause))?;
         self.context.health.result()
     }
@@ -306,10 +346,13 @@ impl Dispatcher {
     /// Aborts whatever is unfinished and stops the progress thread, without waiting for any peer.
     pub fn shut_down(&self) {
         let is_transferring = self.transfers.get().is_some_and(|transfers| !transfers.is_idle());
-        if !self.queue.is_idle() || is_transferring || self.context.device_is_busy() {
+        let is_busy = !self.queue.is_idle() || is_transferring || self.context.windows.is_busy();
+        // With the queue idle, nobody holds the lock.
+        if is_busy || lock(&self.runners).devices.is_busy() {
             let reason = "its communicator was dropped with calls unfinished".to_owned();
             self.context.health.report(None, Cause::Aborted { rank: self.context.rank(), reason });
         }
+        self.context.windows.close();
         self.queue.stop();
         let progress = lock(&self.progress).take();
         progress.into_iter().for_each(oxcl_core::join);

@@ -2,9 +2,9 @@
 
 #![allow(unsafe_code)]
 
-use crate::call::Spec;
+use crate::call::{Request, Spec};
 use crate::pending::Flight;
-use crate::{Call, CallKind, Communicator, RawBuffer, Result, Status};
+use crate::{Call, CallKind, Communicator, Error, RawBuffer, Result, Status};
 
 trait Member {
     fn describe(&mut self) -> (&mut Spec, [RawBuffer; 2]);
@@ -18,7 +18,8 @@ impl<B> Member for Call<B> {
 
 /// Calls that start together and may borrow their buffers, so that an exchange cannot deadlock.
 ///
-/// Its collectives run in the order added. If any call is refused, none is made.
+/// Its collectives run in the order added. If any call is refused, none is made. Calls that go to NCCL
+/// are one of its groups.
 ///
 /// ```
 /// use oxcl::{Call, CallKind, Communicator};
@@ -61,7 +62,17 @@ impl<'a> Group<'a> {
     }
 
     /// Starts all calls and waits for all. Returns their statuses in order, or the first error.
-    pub fn run(mut self) -> Result<Vec<Status>> {
+    pub fn run(self) -> Result<Vec<Status>> {
+        self.make(true)
+    }
+
+    /// As [`Group::run`], but the calls that take a place in a stream are only queued there: collectives of
+    /// device memory, and [queued](Call::queued) sends and receives.
+    pub fn queue(self) -> Result<()> {
+        self.make(false).map(drop)
+    }
+
+    fn make(mut self, waits_for_the_device: bool) -> Result<Vec<Status>> {
         let dispatcher = &self.comm.dispatcher;
         let mut described: Vec<_> = self.calls.iter_mut().map(|call| call.describe()).collect();
         let is_collective = |spec: &Spec| !matches!(spec.kind, CallKind::Send | CallKind::Recv);
@@ -69,23 +80,49 @@ impl<'a> Group<'a> {
         described.iter_mut().for_each(|(spec, _)| spec.options.grouped = grouped);
         let requests: Vec<_> = described
             .iter()
-            .map(|(spec, buffers)| dispatcher.check(spec, *buffers))
+            .map(|(spec, buffers)| dispatcher.admit(spec, *buffers))
             .collect::<Result<_>>()?;
         // SAFETY: `self` holds the buffers until this returns.
         if let Some(outcome) = unsafe { dispatcher.run_transfers(&requests) } {
             return outcome;
         }
-        let mut flights = InFlight(Vec::with_capacity(requests.len()));
+        let first_in_stream = requests.iter().find(|request| request.is_in_stream());
+        let is_captured = first_in_stream.is_some_and(Request::is_captured);
+        if requests.iter().any(|request| request.is_in_stream() && request.is_captured() != is_captured) {
+            return Err(Error::invalid(
+                "some of the group's streams are capturing a CUDA graph, and others are not",
+            ));
+        }
+        // Calls in a stream share one turn, and the other collectives must keep their places among them.
+        let shares_the_turn = |request: &Request<'_>| {
+            request.is_in_stream() || first_in_stream.is_some() && !request.is_transfer()
+        };
+        let together: Vec<_> = requests.iter().filter(|request| shares_the_turn(request)).collect();
+        // Declared first, so that it waits only after the turn has ended.
+        let mut flights = InFlight(Vec::new());
+        let mut turn = first_in_stream.map(|first| dispatcher.turn(&first.spec.options));
+        if let Some(turn) = &mut turn {
+            together.iter().try_for_each(|request| turn.vet(request, None))?;
+        }
+
         // Sends and receives go first, because a device collective holds up what follows it on its stream.
-        let mut order: Vec<_> = (0..requests.len()).collect();
-        order.sort_by_key(|&at| !matches!(requests[at].spec.kind, CallKind::Send | CallKind::Recv));
-        for request in order.iter().map(|&at| &requests[at]) {
+        let mut apart: Vec<_> = (0..requests.len()).filter(|&at| !shares_the_turn(&requests[at])).collect();
+        apart.sort_by_key(|&at| !requests[at].is_transfer());
+        for request in apart.iter().map(|&at| &requests[at]) {
             // SAFETY: `self` holds the buffers until after `flights` has been dropped, which waits for them.
             let start = |done| unsafe { dispatcher.start(request, None, done) };
             flights.0.push(Flight::new(dispatcher, request.spec.options, start));
         }
-        let mut statuses = vec![Status::default(); order.len()];
-        for (at, flight) in order.into_iter().zip(&flights.0) {
+        if let Some(mut turn) = turn {
+            // SAFETY: `self` holds the buffers until this returns, and device buffers until their stream is done.
+            unsafe { turn.run_together(&together) }?;
+            let last = turn.runners.devices.last().filter(|_| waits_for_the_device && !is_captured);
+            let patience = turn.patience;
+            drop(turn);
+            last.map_or(Ok(()), |last| last.wait(patience))?;
+        }
+        let mut statuses: Vec<_> = requests.iter().map(Request::status).collect();
+        for (at, flight) in apart.into_iter().zip(&flights.0) {
             statuses[at] = flight.wait()?;
         }
         Ok(statuses)

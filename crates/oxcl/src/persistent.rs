@@ -40,7 +40,7 @@ impl Communicator {
         let Call { buffers, locate, mut spec } = call;
         spec.options.registered = true;
         let mut buffers = Parked::new(buffers);
-        let request = self.dispatcher.check(&spec, locate(buffers.get()))?;
+        let request = self.dispatcher.admit(&spec, locate(buffers.get()))?;
         let is_collective = !matches!(spec.kind, CallKind::Send | CallKind::Recv);
         let (signature, route) =
             (request.signature, is_collective.then(|| self.dispatcher.planner.route(&request)));
@@ -69,7 +69,7 @@ impl<B: Send + 'static> Persistent<'_, B> {
 
     /// The buffers may have been replaced since the call was planned.
     fn check(&self, buffers: [RawBuffer; 2]) -> Result<crate::call::Request<'_>> {
-        let request = self.comm.dispatcher.check(&self.spec, buffers)?;
+        let request = self.comm.dispatcher.admit(&self.spec, buffers)?;
         if request.signature != self.signature {
             let (planned, now) = (self.signature, request.signature);
             return Err(Error::invalid(format!(

@@ -1,9 +1,10 @@
-//! Hands a collective to its backend.
+//! Hands a collective, or a send or receive that has a place in a stream, to its backend.
 
 #![allow(unsafe_code)]
 
 use oxcl_core::lock;
 use oxcl_engine::Work;
+use oxcl_engine::device::Admitted;
 use oxcl_engine::wait::Patience;
 
 use crate::backend::Runner;
@@ -12,7 +13,7 @@ use crate::call::Request;
 use crate::dispatch::Dispatcher;
 use crate::planner::Route;
 use crate::turn::{Runners, Turn};
-use crate::{Backend, CallKind, Cause, Memory, Result, Signature};
+use crate::{Backend, CallKind, Cause, Result, Signature};
 
 pub(crate) fn work<'a>(
     request: &Request<'a>,
@@ -35,32 +36,115 @@ enum Destination {
 }
 
 impl Dispatcher {
+    /// `call` is the signature of `request`, or of the call that it is a step of.
     #[inline]
-    fn destination(&self, request: &Request<'_>, route: &Route) -> Destination {
+    fn destination(&self, request: &Request<'_>, call: &Signature, route: &Route) -> Destination {
+        let named = request.spec.options.backend.or(route.backend).or(self.backend);
         // Only `native` can honour an algorithm, a protocol or channels that the user named.
-        let wanted =
-            request.spec.options.backend.or(self.backend).or(route.is_named.then_some(Backend::Native));
-        match wanted {
-            Some(Backend::Gloo) if gloo::covers(&request.signature) => Destination::Gloo,
-            Some(Backend::Nccl) if request.spec.kind == CallKind::Barrier => Destination::Device(wanted),
-            _ if request.input.memory == Memory::Host => Destination::Host,
-            _ => Destination::Device(wanted),
+        match named.or(route.is_named.then_some(Backend::Native)) {
+            wanted if call.device => Destination::Device(wanted),
+            Some(Backend::Gloo) if gloo::covers(call) => Destination::Gloo,
+            wanted @ Some(Backend::Nccl) if call.kind == CallKind::Barrier => Destination::Device(wanted),
+            _ => Destination::Host,
         }
     }
 }
 
 impl Turn<'_> {
-    /// Whether the host executor runs `request`.
+    /// Whether the host executor runs `request`, under the very signature that its route gives it.
     pub fn is_for_host(&mut self, request: &Request<'_>) -> bool {
         let route = self.runners.routes.get(&self.dispatcher.planner, request);
-        self.dispatcher.destination(request, route) == Destination::Host
+        let call = route.sign(request);
+        call.backend == Backend::Native
+            && self.dispatcher.destination(request, &call, route) == Destination::Host
     }
 
-    /// Runs `request` as this turn's collective.
+    /// Refuses a call that could be made only if other backends were set up. Nothing has changed by then.
+    pub fn vet(&mut self, request: &Request<'_>, planned: Option<&Route>) -> Result<()> {
+        let (dispatcher, Runners { devices, routes, .. }) = (self.dispatcher, &mut *self.runners);
+        if request.is_transfer() {
+            return devices.transfer_backend(request).map(drop);
+        }
+        if !request.is_captured() {
+            return Ok(());
+        }
+        let route = planned.unwrap_or_else(|| routes.get(&dispatcher.planner, request));
+        match dispatcher.destination(request, &request.signature, route) {
+            Destination::Device(wanted) if devices.can_capture(&request.signature, wanted) => Ok(()),
+            _ => Err(Admitted::capture_refusal()),
+        }
+    }
+
+    /// Gives sends and receives that [are in a stream](Request::is_in_stream) one place there.
+    ///
+    /// # Safety
+    /// As for [`Turn::run`].
+    unsafe fn queue_transfers(&mut self, requests: &[&Request<'_>]) -> Result<()> {
+        let (dispatcher, devices) = (self.dispatcher, &mut self.runners.devices);
+        let health = &dispatcher.context.health;
+        let mut transfers = Vec::with_capacity(requests.len());
+        for request in requests {
+            if let (Some(transfer), Some(on)) = (dispatcher.as_transfer(request), request.on) {
+                transfers.push((devices.transfer_backend(request)?, transfer, on));
+            }
+        }
+        let is_native = transfers.iter().any(|(backend, ..)| *backend != Backend::Nccl);
+        let by = is_native.then(|| dispatcher.transfers()).transpose()?;
+        health.result()?;
+        // SAFETY: the caller vouches for the buffers.
+        unsafe { devices.queue_transfers(&transfers, by) }.map_err(|cause| health.fail(None, cause))
+    }
+
+    /// Queues one such send or receive.
+    ///
+    /// # Safety
+    /// As for [`Turn::run`].
+    unsafe fn queue_transfer(&mut self, request: &Request<'_>) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.queue_transfers(&[request]) }?;
+        let devices = &mut self.runners.devices;
+        let mut outcome = devices.flush();
+        if !request.is_captured() {
+            outcome = outcome.and_then(|()| devices.notify(&mut self.done, request.status()));
+        }
+        outcome.map_err(|cause| self.dispatcher.context.health.fail(None, cause))
+    }
+
+    /// Runs a group's collectives in order, after its queued sends and receives. Those that follow each other to
+    /// NCCL go there as one of its groups.
+    ///
+    /// # Safety
+    /// As for [`Turn::run`].
+    pub unsafe fn run_together(&mut self, requests: &[&Request<'_>]) -> Result<()> {
+        let (transfers, collectives): (Vec<_>, Vec<_>) =
+            requests.iter().partition(|request| request.is_transfer());
+        self.runners.devices.hold(true);
+        // SAFETY: the caller's promise.
+        let outcome = unsafe {
+            self.queue_transfers(&transfers).and_then(|()| {
+                collectives.into_iter().try_for_each(|request| {
+                    self.patience = self.dispatcher.patience(&request.spec.options);
+                    self.run(request, None)
+                })
+            })
+        };
+        self.runners.devices.hold(false);
+        let flushed = self.runners.devices.flush();
+        outcome.and_then(|()| flushed.map_err(|cause| self.dispatcher.context.health.fail(None, cause)))
+    }
+
+    /// Runs `request` as this turn's collective, or queues it as a send or receive.
     ///
     /// # Safety
     /// Its buffers are as [`RawBuffer::new`] requires.
     pub unsafe fn run(&mut self, request: &Request<'_>, planned: Option<&Route>) -> Result<()> {
+        if request.is_transfer() {
+            // SAFETY: the caller's promise.
+            return unsafe { self.queue_transfer(request) };
+        }
+        if request.is_captured() {
+            self.vet(request, planned)?;
+        }
         let call = planned
             .unwrap_or_else(|| self.runners.routes.get(&self.dispatcher.planner, request))
             .sign(request);
@@ -91,17 +175,18 @@ impl Turn<'_> {
         call.seq = self.seq();
         let (dispatcher, Runners { host, devices, routes, .. }) = (self.dispatcher, &mut *self.runners);
         let route = planned.unwrap_or_else(|| routes.get(&dispatcher.planner, request));
-        let destination = dispatcher.destination(request, route);
+        let destination = dispatcher.destination(request, &call, route);
         let recorded = std::mem::replace(&mut call.backend, Backend::Native);
         let mut work = work(request, call, route, self.patience);
-        // Gloo has no place in the order of the device's calls, so it waits for them.
-        if call.kind == CallKind::Barrier || call.device && destination == Destination::Gloo {
+        if call.kind == CallKind::Barrier {
             devices.drain(self.patience)?;
+        } else if !call.device {
+            devices.flush()?;
         }
         let mut held;
         let runner: &mut dyn Runner = match destination {
             Destination::Host => host,
-            Destination::Device(wanted) => devices.route(&work, wanted)?,
+            Destination::Device(wanted) => devices.route(request, &work, wanted)?,
             Destination::Gloo => {
                 (held, work.signature.backend) = (lock(&dispatcher.gloo), Backend::Gloo);
                 &mut *held

@@ -1,5 +1,7 @@
 //! Going on with fewer ranks after a failure.
 
+use oxcl_core::settings::Config;
+
 use crate::call::Options;
 use crate::{Communicator, Error, Result};
 
@@ -26,7 +28,7 @@ impl Communicator {
     pub fn shrink(&self) -> Result<Self> {
         self.check_process()?;
         let members = self.watchdog.elect(self.dispatcher.patience(&Options::default()).timeout)?;
-        self.successor(&members, "shrink")
+        self.successor(&members, "shrink", self.inherited(&[])?)
     }
 
     /// A new communicator of the listed ranks, numbered in the order listed, whether or not this one has failed.
@@ -34,11 +36,17 @@ impl Communicator {
     /// Only they make this call, each with the same list. It takes no communication and needs no majority,
     /// so the caller must know that the other ranks are not going on by themselves.
     pub fn shrink_to(&self, ranks: &[usize]) -> Result<Self> {
+        self.shrink_to_with(ranks, &[])
+    }
+
+    /// As [`Communicator::shrink_to`], with `hints` laid over the inherited settings. All must give the same.
+    pub fn shrink_to_with(&self, ranks: &[usize], hints: &[(String, String)]) -> Result<Self> {
         self.check_process()?;
+        let config = self.inherited(hints)?;
         self.check_members(ranks)?;
         self.watchdog.check_not_dropped()?;
         // A failure may have stopped `subgroup` on only some ranks, so its count is of no use here.
-        self.successor(ranks, &self.next_name("shrink_to", ranks))
+        self.successor(ranks, &self.next_name("shrink_to", ranks), config)
     }
 
     /// For a communicator that a shrink made, the number that each of its ranks had in the one before.
@@ -46,8 +54,8 @@ impl Communicator {
         self.former_ranks.as_deref()
     }
 
-    fn successor(&self, members: &[usize], name: &str) -> Result<Self> {
-        let mut successor = self.derive(members, name)?.expect("this rank is a member");
+    fn successor(&self, members: &[usize], name: &str, config: Config) -> Result<Self> {
+        let mut successor = self.derive(members, name, config)?.expect("this rank is a member");
         successor.former_ranks = Some(members.to_vec());
         Ok(successor)
     }

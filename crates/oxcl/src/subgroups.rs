@@ -3,6 +3,7 @@
 #![allow(unsafe_code)]
 
 use oxcl_core::lock;
+use oxcl_core::settings::{self, Config};
 
 use crate::call::Request;
 use crate::{Call, CallKind, Cause, Communicator, DataType, Error, Result, Signature};
@@ -10,7 +11,8 @@ use crate::{Call, CallKind, Cause, Communicator, DataType, Error, Result, Signat
 impl Communicator {
     /// Divides the ranks by `color` into new communicators, each ordered by `key` and then by rank.
     ///
-    /// Every rank makes this call. One that gives no color joins none.
+    /// Every rank makes this call. One that gives no color joins none. If this communicator has been
+    /// [prepared](Communicator::prepare), so are the new ones.
     ///
     /// ```
     /// let comm = oxcl::Communicator::from_env()?;
@@ -19,23 +21,53 @@ impl Communicator {
     /// # Ok::<(), oxcl::Error>(())
     /// ```
     pub fn split(&self, color: Option<u32>, key: i64) -> Result<Option<Self>> {
+        self.split_with(color, key, &[])
+    }
+
+    /// As [`Communicator::split`], with `hints` laid over the inherited settings. The ranks of one new
+    /// communicator must give the same.
+    pub fn split_with(
+        &self,
+        color: Option<u32>,
+        key: i64,
+        hints: &[(String, String)],
+    ) -> Result<Option<Self>> {
         self.check()?;
+        let config = self.inherited(hints)?;
         let own = [color.map_or(-1, i64::from), key];
         let mut all = vec![[0i64; 2]; self.world_size()];
         let mut call = Call::all_gather(&own, all.as_flattened_mut());
         let request =
             Request::new(&call.spec, (call.locate)(&mut call.buffers), self.rank(), self.world_size())?;
-        let seq = self.dispatcher.turn(&call.spec.options).record(
+        let (seq, members, nccl) = self.dispatcher.turn(&call.spec.options).record(
             Signature::new(CallKind::Split, DataType::I64, 0),
             |turn| {
                 // SAFETY: `call` borrows both buffers until after this.
-                unsafe { turn.step(CallKind::Split, &request) }.map(|()| turn.seq())
+                unsafe { turn.step(CallKind::Split, &request) }?;
+                let all = call.buffers.1.as_chunks::<2>().0;
+                let mut members: Vec<_> =
+                    (0..all.len()).filter(|&rank| color.is_some() && all[rank][0] == own[0]).collect();
+                members.sort_by_key(|&rank| all[rank][1]);
+                let split = |_| turn.runners.devices.split(&members, &config, turn.patience);
+                let nccl = self.prepared_device().map_or(Ok(None), split)?;
+                Ok((turn.seq(), members, nccl))
             },
         )?;
-        let mut members: Vec<_> =
-            (0..all.len()).filter(|&rank| color.is_some() && all[rank][0] == own[0]).collect();
-        members.sort_by_key(|&rank| all[rank][1]);
-        self.derive(&members, &format!("split {seq}"))
+        let made = self.derive(&members, &format!("split {seq}"), config)?;
+        if let (Some(made), Some(gpu)) = (&made, self.prepared_device()) {
+            made.prepare_with(gpu, nccl)?;
+        }
+        Ok(made)
+    }
+
+    /// The settings of a communicator that is made from this one with `hints`.
+    pub(crate) fn inherited(&self, hints: &[(String, String)]) -> Result<Config> {
+        let mut config = self.dispatcher.context.config.inherit();
+        hints.iter().try_for_each(|(key, value)| config.hints.set(key, value))?;
+        if let Some(backend) = config.get(&settings::BACKEND).filter(|_| !hints.is_empty()) {
+            crate::backend::probe(backend, &config)?;
+        }
+        Ok(config)
     }
 
     /// A new communicator of the listed ranks, numbered in the order listed.
@@ -44,7 +76,9 @@ impl Communicator {
     pub fn subgroup(&self, ranks: &[usize]) -> Result<Self> {
         self.check()?;
         self.check_members(ranks)?;
-        Ok(self.derive(ranks, &self.next_name("subgroup", ranks))?.expect("this rank is a member"))
+        Ok(self
+            .derive(ranks, &self.next_name("subgroup", ranks), self.inherited(&[])?)?
+            .expect("this rank is a member"))
     }
 
     /// The name of the next group that `method` makes of `ranks`.
@@ -78,12 +112,10 @@ impl Communicator {
     }
 
     /// The communicator of `members` that all of them know by `name`, if this rank is one.
-    pub(crate) fn derive(&self, members: &[usize], name: &str) -> Result<Option<Self>> {
+    pub(crate) fn derive(&self, members: &[usize], name: &str, config: Config) -> Result<Option<Self>> {
         let (context, origin) = (&self.dispatcher.context, &self.dispatcher.origin);
-        let made = context
-            .peers
-            .subgroup(members, name)
-            .map(|peers| Self::new(peers, context.config.inherit(), origin.clone()));
+        let made =
+            context.peers.subgroup(members, name).map(|peers| Self::new(peers, config, origin.clone()));
         // The other members count on this rank, so they have to hear of it.
         made.transpose().inspect_err(|error| context.health.report(None, Cause::broken(self.rank(), error)))
     }

@@ -9,7 +9,7 @@ use std::collections::{HashMap, VecDeque};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
 use std::sync::{Arc, Mutex};
 
-use oxcl_core::{Cause, Error, ReduceOp, Result, Signature, lock};
+use oxcl_core::{Cause, Error, ReduceOp, Result, Signature, lock, settings};
 use oxcl_cuda::{Call, Compute, Envelope, Input, Launcher, Target, Width, spill_slots};
 use oxcl_schedule::{Action, Form, Place, Source, Step};
 
@@ -77,6 +77,8 @@ struct Pair {
 pub(super) struct KernelPath {
     context: Arc<Context>,
     mesh: Mesh,
+    /// Threads per block, if a setting names them.
+    threads: Option<u32>,
     waits: Arc<Waits>,
     pairs: Vec<Pair>,
     /// The half that the next post goes to, and for each half, the posts that it holds.
@@ -139,6 +141,7 @@ impl KernelPath {
             Arc::new(Waits { flags, ranks, board: timeline.board().clone(), queued: Mutex::default() });
         timeline.watch(waits.clone());
         Ok(Self {
+            threads: context.config.get(&settings::THREADS),
             context,
             mesh,
             waits,
@@ -158,7 +161,8 @@ impl KernelPath {
         let slots = bounds.scratch as usize + spill_slots((bounds.peers + bounds.scratch) as usize + 2);
         let fit = |bytes: usize, each: usize| bytes.checked_div(each).unwrap_or(1 << 48);
         let values = if self.pairs.len() == 1 { 0 } else { bounds.values as usize };
-        let sent = fit(shape.half, values * work.widest_sent());
+        let longest = (work.plan.schedule.longest_message / work.widest_sent()).max(GRAIN);
+        let sent = fit(shape.half, values * work.widest_sent()).min(longest);
         let len = sent.min(fit(shape.scratch, slots * work.width(Form::Partial))) / GRAIN * GRAIN;
         if len == 0 || bounds.messages as usize > shape.messages() {
             let message = "the algorithm needs more working memory on the GPU; raise OXCL_DEVICE_MEMORY";
@@ -185,6 +189,11 @@ impl KernelPath {
         // SAFETY: steps stay within the caller's layouts, or within memory that the timeline keeps, for which
         // `tile_len` is short enough.
         let mut launcher = unsafe { Launcher::new(queue.current, queue.stream, &call) }?;
+        if let Some(address) = queue.factor_at {
+            // SAFETY: the caller vouches for the factor.
+            unsafe { launcher.set_factor_at(address) };
+        }
+        self.threads.into_iter().for_each(|threads| launcher.set_threads(threads));
         let mut tile =
             Tile { work, scratch: self.mesh.scratch, len: self.tile_len(work)?, start: 0, after: 0 };
         let rounds = work.plan.schedule.rounds.iter().zip(&work.plan.rounds);

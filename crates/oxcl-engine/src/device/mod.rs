@@ -10,6 +10,9 @@
 
 #![allow(unsafe_code)]
 
+mod admitted;
+mod events;
+mod gate;
 mod kernels;
 mod lockstep;
 mod monitor;
@@ -26,14 +29,16 @@ use std::time::Duration;
 
 use oxcl_core::settings::{self, DevicePath};
 use oxcl_core::{Cause, Error};
-use oxcl_cuda::Stream;
 
+pub use self::admitted::Admitted;
+pub use self::gate::Gate;
 use self::kernels::KernelPath;
 use self::lockstep::Lockstep;
 pub use self::monitor::Watched;
 pub(crate) use self::relay::{Relay, catch_up};
 pub use self::site::{Gathering, Sites};
-use self::staged::StagedPath;
+pub use self::staged::Exchanger;
+use self::staged::{Native, StagedPath};
 pub use self::ticket::Ticket;
 pub(crate) use self::timeline::Board;
 pub use self::timeline::{Queue, Timeline};
@@ -50,7 +55,7 @@ fn own_fault(context: &Context) -> impl Fn(Error) -> Cause + Copy + use<> {
 }
 
 /// The same ranks as a group of their own, whose links no host call shares. It fails when `context` does.
-fn twin(context: &Arc<Context>, purpose: &str) -> Arc<Context> {
+pub fn twin(context: &Arc<Context>, purpose: &str) -> Arc<Context> {
     let everyone: Vec<_> = (0..context.peers.size()).collect();
     let peers = context.peers.subgroup(&everyone, purpose).expect("this rank is one of all ranks");
     let twin = Context::new(peers, context.config.clone());
@@ -87,31 +92,41 @@ impl DeviceExecutor {
             Some(_) => (true, false),
             None => (true, sites.processes_share_a_gpu()),
         };
+        let stage = || StagedPath::new(timeline, Box::new(Native::new(context)?));
         Ok(Self {
             lockstep: Lockstep::new(context.clone(), sites),
             kernels: kernels.then(|| KernelPath::new(sites, timeline, patience)).transpose()?,
-            staged: staged.then(|| StagedPath::new(timeline)).transpose().map_err(own_fault(context))?,
+            staged: staged.then(stage).transpose().map_err(own_fault(context))?,
         })
     }
 
-    /// Queues `work` on `stream`. If other threads of this process are ranks on the same GPU, it waits for
+    /// One that copies every call to the host, where `exchanger` runs it. It takes no communication.
+    pub fn through(sites: &Sites, timeline: &Timeline, exchanger: Box<dyn Exchanger>) -> Result<Self, Cause> {
+        let context = timeline.context();
+        let staged = Some(StagedPath::new(timeline, exchanger).map_err(own_fault(context))?);
+        Ok(Self { kernels: None, staged, lockstep: Lockstep::new(context.clone(), sites) })
+    }
+
+    /// Queues `work` on a stream. If other threads of this process are ranks on the same GPU, it waits for
     /// them to queue the call too.
     ///
     /// # Safety
     /// The buffers of `work` are memory of the timeline's device, valid for their layouts until the stream has
-    /// run the call. [`Timeline::admit`] has accepted the stream.
+    /// run the call, and so is the factor at `factor_at`, which replaces that of the op. The stream is not captured.
     pub unsafe fn run(
         &mut self,
         timeline: &mut Timeline,
-        stream: Stream,
+        on: Admitted,
         work: &Work<'_>,
-    ) -> Result<Ticket, Cause> {
+        factor_at: Option<u64>,
+    ) -> Result<(), Cause> {
         let longest = work.input_layout.longest().max(work.output_layout.longest());
         let bytes = longest * work.plan.schedule.blocks as usize * work.signature.dtype.size();
         // The ranks of a pairwise call have different sizes, and must still take the same path.
         let small = bytes <= SMALL_CALL && !work.signature.is_pairwise();
         let own_fault = own_fault(timeline.context());
-        timeline.submit(stream, work.signature, work.patience.timeout, |queue| {
+        timeline.submit(on, work.signature, work.patience.timeout, |queue| {
+            queue.factor_at = factor_at;
             // SAFETY: the caller's promise.
             unsafe {
                 match (&mut self.kernels, &mut self.staged) {

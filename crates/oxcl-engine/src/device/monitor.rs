@@ -10,12 +10,15 @@ use std::time::{Duration, Instant};
 use oxcl_core::{Cause, Signature, lock};
 use oxcl_cuda::Trouble;
 
+use super::events::Lookout;
 use super::timeline::{Entry, Shared};
 use crate::Work;
 
 const TICK: Duration = Duration::from_millis(2);
 /// Idle ticks before it sleeps for good. Until then, a call need not wake it.
 const IDLE_TICKS: u32 = 25;
+/// The tick while nothing is queued, but graphs may be running.
+const GRAPH_TICK: Duration = Duration::from_millis(50);
 /// How long to wait for the watchdog to say why a peer has failed, when a kernel has only seen that it has.
 const NEWS: Duration = Duration::from_secs(1);
 
@@ -85,10 +88,18 @@ fn enforce_deadline(
     Err(Cause::Late { ranks, waited: oldest.timeout })
 }
 
+/// Nothing tells when a graph is replayed, so any dead rank may be holding one up.
+fn watch_graphs(shared: &Shared, watched: &[Arc<dyn Watched>]) -> Result<(), Cause> {
+    match shared.context.health.loss(NEWS) {
+        Some(dead @ Cause::Dead { .. }) => Err(dead),
+        _ => watched.iter().try_for_each(|watched| watched.check()),
+    }
+}
+
 pub(super) fn run(shared: Arc<Shared>) {
     let (board, health) = (&shared.board, &shared.context.health);
     let mut progress = Progress { marks: [0; 3], since: Instant::now() };
-    let (mut watched, mut idle_ticks) = (Vec::new(), 0);
+    let (mut watched, mut idle_ticks, mut lookout) = (Vec::new(), 0, None);
     loop {
         let marks = board.marks();
         if marks != progress.marks {
@@ -100,13 +111,18 @@ pub(super) fn run(shared: Arc<Shared>) {
         let mut state = lock(&shared.state);
         while state.entries.pop_front_if(|entry| entry.number <= marks[0]).is_some() {}
         watched.clone_from(&state.watched);
-        let (oldest, closed) = (state.entries.front().copied(), state.closed);
+        let (oldest, closed, has_graphs) = (state.entries.front().copied(), state.closed, state.has_graphs);
         let stopped = failed.then(|| *state.stopped.get_or_insert_with(Instant::now));
         // Under the lock, so that whoever adds the next entry sees it.
         let parks = oldest.is_none() && idle_ticks >= IDLE_TICKS;
         shared.parked.store(parks, Relaxed);
         drop(state);
 
+        if oldest.is_some_and(|oldest| oldest.ends_in_event) {
+            // If no thread can be started now, the next tick tries again.
+            lookout = lookout.or_else(|| Lookout::start(shared.clone()).ok());
+            lookout.iter().for_each(Lookout::ask);
+        }
         if health.has_failed() {
             board.status().hold.store(0, SeqCst);
         }
@@ -116,9 +132,12 @@ pub(super) fn run(shared: Arc<Shared>) {
             && let Err(cause) = enforce_deadline(&shared, oldest, progress.since, &watched)
         {
             health.report(Some(oldest.call), cause);
+        } else if has_graphs && let Err(cause) = watch_graphs(&shared, &watched) {
+            health.report(None, cause);
         }
         match oldest {
             None if closed => break,
+            None if parks && has_graphs => std::thread::park_timeout(GRAPH_TICK),
             None if parks => std::thread::park(),
             // A stream that never drains, as after a crash of its context, should cost little.
             _ => std::thread::park_timeout(
@@ -127,6 +146,7 @@ pub(super) fn run(shared: Arc<Shared>) {
         }
         idle_ticks = if oldest.is_none() { idle_ticks.saturating_add(1) } else { 0 };
     }
+    lookout.into_iter().for_each(Lookout::stop);
     let mut state = lock(&shared.state);
     let resources = (std::mem::take(&mut state.watched), std::mem::take(&mut state.kept));
     drop(state);

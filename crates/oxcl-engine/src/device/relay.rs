@@ -15,10 +15,10 @@ use super::{doze, own_fault};
 use crate::Context;
 use crate::wait::{Patience, Waiter};
 
-const WINDOW: usize = 512 << 10;
+pub(super) const WINDOW: usize = 512 << 10;
 
 /// The lanes that no transfer is using. They are never freed, since unpinning waits for every stream of the GPU.
-static SPARE: Mutex<Vec<Lane>> = Mutex::new(Vec::new());
+static SPARE: Mutex<Vec<OwnLane>> = Mutex::new(Vec::new());
 
 fn wait_until(context: &Context, patience: &Patience, done: impl Fn() -> Result<bool>) -> Result<(), Cause> {
     let crowded = context.peers.is_crowded(context.rank());
@@ -42,13 +42,13 @@ pub(crate) fn catch_up(context: &Context, stream: Stream, patience: &Patience) -
 }
 
 /// Two windows of pinned memory, and the stream that copies them.
-struct Lane {
+struct OwnLane {
     stream: OwnedStream,
     memory: Words,
     _pin: Pinned<Arc<Mapping>>,
 }
 
-impl Lane {
+impl OwnLane {
     fn take(device: &'static Device) -> Result<Self> {
         let mut spare = lock(&SPARE);
         if let Some(at) = spare.iter().rposition(|lane| lane.stream.device().ordinal() == device.ordinal()) {
@@ -58,17 +58,64 @@ impl Lane {
         let stream = OwnedStream::urgent(device)?;
         Words::private(device, 2 * WINDOW).map(|(memory, _pin)| Self { stream, memory, _pin })
     }
+}
+
+/// Copies a relay's windows without calling the driver. It is asked for exactly one copy per window.
+pub(super) trait Courier: Send {
+    /// Two windows of pinned memory, the same each time.
+    fn memory(&self) -> &Words;
+
+    /// Starts a copy between two device addresses.
+    fn copy(&self, into: u64, from: u64, len: usize) -> Result<()>;
+
+    /// Whether its copies have been made.
+    fn is_idle(&self) -> bool;
+}
+
+enum Lane {
+    Own(OwnLane),
+    Lent(Box<dyn Courier>),
+}
+
+impl Lane {
+    fn take(device: &'static Device) -> Result<Self> {
+        OwnLane::take(device).map(Self::Own)
+    }
 
     /// Where the message's byte at `offset` passes through.
     fn place(&self, offset: usize) -> *mut u8 {
-        self.memory.as_ptr().wrapping_add(offset % (2 * WINDOW))
+        let memory = match self {
+            Self::Own(lane) => &lane.memory,
+            Self::Lent(courier) => courier.memory(),
+        };
+        memory.as_ptr().wrapping_add(offset % (2 * WINDOW))
+    }
+
+    /// Starts to copy the window at `offset` from `device`, or to it if `up`.
+    unsafe fn copy(&self, offset: usize, device: u64, len: usize, up: bool) -> Result<()> {
+        let ends = |host| if up { (device, host) } else { (host, device) };
+        match self {
+            _ if len == 0 => Ok(()),
+            // SAFETY: the caller vouches for both ranges.
+            Self::Own(lane) if up => unsafe { lane.stream.upload(device, self.place(offset) as u64, len) },
+            // SAFETY: as above.
+            Self::Own(lane) => unsafe { lane.stream.copy(self.place(offset) as u64, device, len) },
+            Self::Lent(courier) => {
+                let (into, from) = ends(courier.memory().address(offset % (2 * WINDOW) / 8));
+                courier.copy(into, from, len)
+            }
+        }
     }
 
     /// Waits for the copy under way.
     fn settle(&self, context: &Context, timeout: Duration) -> Result<()> {
         // Only the thread that made the call may be asked about interrupts, and it fails the communicator.
         let patience = Patience { timeout, interrupt: None, background: false };
-        wait_until(context, &patience, || self.stream.is_idle()).map_err(|cause| {
+        let is_idle = || match self {
+            Self::Own(lane) => lane.stream.is_idle(),
+            Self::Lent(courier) => Ok(courier.is_idle()),
+        };
+        wait_until(context, &patience, is_idle).map_err(|cause| {
             context.health.report(None, cause);
             Error::System { message: "a copy between the GPU and the host did not finish".to_owned() }
         })
@@ -101,6 +148,12 @@ impl Relay {
         Self { context, device, address, bytes, timeout, lane: None, fetched: 0 }
     }
 
+    /// Leaves the copies to `courier`.
+    pub(super) fn by(mut self, courier: Box<dyn Courier>) -> Self {
+        self.lane = Some(Lane::Lent(courier));
+        self
+    }
+
     /// Some bytes from `offset` on: all of a message of up to one window. Those before `offset` are done with.
     pub fn read(&mut self, offset: usize) -> Result<&[u8]> {
         let lane = match &mut self.lane {
@@ -108,9 +161,8 @@ impl Relay {
             none => none.insert(Lane::take(self.device)?),
         };
         let fetch = |start: usize| {
-            let (into, len) = (lane.place(start) as u64, WINDOW.min(self.bytes - start));
             // SAFETY: the range is within the message, and what its window held before is done with.
-            unsafe { lane.stream.copy(into, self.address + start as u64, len) }
+            unsafe { lane.copy(start, self.address + start as u64, WINDOW.min(self.bytes - start), false) }
         };
         if offset == self.fetched {
             if offset == 0 {
@@ -141,9 +193,8 @@ impl Relay {
             offset += len;
             if offset == self.bytes.min(window + WINDOW) {
                 lane.settle(&self.context, self.timeout)?;
-                let (into, from) = (self.address + window as u64, lane.place(window) as u64);
                 // SAFETY: the range is within the message, and the window is left alone until the next `settle`.
-                unsafe { lane.stream.upload(into, from, offset - window) }?;
+                unsafe { lane.copy(window, self.address + window as u64, offset - window, true) }?;
             }
         }
         if end == self.bytes { lane.settle(&self.context, self.timeout) } else { Ok(()) }
@@ -153,7 +204,9 @@ impl Relay {
 /// If the transfer was cut short, this waits for the one copy that may still touch its buffer.
 impl Drop for Relay {
     fn drop(&mut self) {
-        if let Some(lane) = self.lane.take().filter(|lane| lane.stream.synchronize().is_ok()) {
+        if let Some(Lane::Own(lane)) = self.lane.take()
+            && lane.stream.synchronize().is_ok()
+        {
             lock(&SPARE).push(lane);
         }
     }

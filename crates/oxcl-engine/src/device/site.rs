@@ -96,6 +96,11 @@ impl Sites {
         self.all.iter().map(|site| site.gpu).collect::<HashSet<_>>().len() == self.all.len()
     }
 
+    /// Whether another rank is in the same process as `rank`, and on the same GPU.
+    pub fn has_siblings(&self, rank: usize) -> bool {
+        self.all.iter().filter(|&&site| site == self.all[rank]).count() > 1
+    }
+
     /// Whether some GPU has to switch between the contexts of two ranks.
     pub fn processes_share_a_gpu(&self) -> bool {
         let mut users = HashMap::new();

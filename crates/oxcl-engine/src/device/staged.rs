@@ -10,7 +10,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::mpsc::{self, Receiver, Sender, TryRecvError};
 use std::time::{Duration, Instant};
 
-use oxcl_core::{Cause, Error, ReduceOp, Result, Signature};
+use oxcl_core::{Cause, Error, ReduceOp, Result, Scalar, Signature};
 use oxcl_schedule::{Action, Layout, Place, Schedule, Source, Span};
 
 use super::lockstep::Lockstep;
@@ -26,6 +26,8 @@ const SLOT: usize = 1 << 20;
 /// The words that count the chunks copied out and the chunks exchanged. The slots follow them.
 const COPIED_OUT: usize = 0;
 const EXCHANGED: usize = 16;
+/// Two more words hold the factors of the chunks in the slots, where those come from the device.
+const FACTORS: usize = 32;
 const HEAD: usize = 4096;
 /// How long the proxy stays awake for the next chunk.
 const LINGER: Duration = Duration::from_micros(500);
@@ -42,6 +44,7 @@ struct Chunk {
     signature: Signature,
     plan: Arc<Plan>,
     op: ReduceOp,
+    factor_is_copied: bool,
     timeout: Duration,
     /// Where each block's slice lies in the input slot, and in the output slot.
     spans: [Vec<Span>; 2],
@@ -63,10 +66,41 @@ impl Watched for Exchanging {
     }
 }
 
-struct Proxy {
+/// What runs the chunks of device calls, once they are in host memory.
+pub trait Exchanger: Send {
+    /// Runs one chunk to its end, and keeps its deadline.
+    ///
+    /// # Safety
+    /// The buffers of `work` are host memory, valid for their layouts, which nothing else uses.
+    unsafe fn run(&mut self, work: &Work<'_>) -> Result<(), Cause>;
+}
+
+/// The host executor, on links of its own.
+pub(super) struct Native {
     context: Arc<Context>,
     twin: Arc<Context>,
     executor: HostExecutor,
+}
+
+impl Native {
+    pub fn new(context: &Arc<Context>) -> Result<Self> {
+        let twin = twin(context, "device data");
+        Ok(Self { context: context.clone(), executor: HostExecutor::new(twin.clone())?, twin })
+    }
+}
+
+impl Exchanger for Native {
+    unsafe fn run(&mut self, work: &Work<'_>) -> Result<(), Cause> {
+        // SAFETY: the caller's promise.
+        unsafe { self.executor.run(work) }?;
+        self.context.bytes_sent.fetch_add(self.twin.bytes_sent.swap(0, Relaxed), Relaxed);
+        Ok(())
+    }
+}
+
+struct Proxy {
+    context: Arc<Context>,
+    exchanger: Box<dyn Exchanger>,
     memory: Words,
     board: Board,
     exchanging: Arc<Exchanging>,
@@ -104,21 +138,23 @@ impl Proxy {
     }
 
     fn exchange(&mut self, chunk: &Chunk) -> Result<(), Cause> {
+        let factor = || {
+            let bytes = self.memory.get(FACTORS + chunk.number as usize % 2).load(Relaxed).to_ne_bytes();
+            ReduceOp::PreMulSum(Scalar::from_bytes(chunk.signature.dtype, bytes))
+        };
         let work = Work {
             signature: chunk.signature,
             plan: &chunk.plan,
-            op: chunk.op,
+            op: if chunk.factor_is_copied { factor() } else { chunk.op },
             input: self.memory.as_ptr().wrapping_add(slot(chunk.number, 0)),
             input_layout: Layout::Listed(&chunk.spans[0]),
             output: self.memory.as_ptr().wrapping_add(slot(chunk.number, 1)),
             output_layout: Layout::Listed(&chunk.spans[1]),
             patience: Patience { timeout: chunk.timeout, interrupt: None, background: false },
         };
-        let Self { context, twin, executor, .. } = self;
         self.exchanging.0.store(true, Relaxed);
         // SAFETY: the spans lie within the slots, which the stream leaves alone until the chunk is exchanged.
-        unsafe { executor.run(&work) }?;
-        context.bytes_sent.fetch_add(twin.bytes_sent.swap(0, Relaxed), Relaxed);
+        unsafe { self.exchanger.run(&work) }?;
         self.board.beat();
         self.exchanging.0.store(false, Relaxed);
         Ok(())
@@ -232,14 +268,12 @@ pub(super) struct StagedPath {
 }
 
 impl StagedPath {
-    pub fn new(timeline: &Timeline) -> Result<Self> {
+    pub fn new(timeline: &Timeline, exchanger: Box<dyn Exchanger>) -> Result<Self> {
         let (memory, _) = Words::create(timeline, slot(1, 1) + SLOT)?;
         let exchanging = Arc::new(Exchanging(AtomicBool::new(false)));
         timeline.watch(exchanging.clone());
         let (context, board) = (timeline.context().clone(), timeline.board().clone());
-        let twin = twin(&context, "device data");
-        let executor = HostExecutor::new(twin.clone())?;
-        let proxy = Proxy { context, twin, executor, memory: memory.clone(), board, exchanging };
+        let proxy = Proxy { context, exchanger, memory: memory.clone(), board, exchanging };
         let (sender, chunks) = mpsc::channel();
         oxcl_core::spawn("oxcl-gpu-proxy", move || proxy.serve(&chunks))?;
         Ok(Self { memory, proxy: sender, chunks: 0, plans: Vec::new() })
@@ -276,9 +310,16 @@ impl StagedPath {
                 let number = self.chunks + 1;
                 // SAFETY: the caller's promise.
                 unsafe { self.copy(queue, number, 0, &out) }?;
+                if let Some(factor) = queue.factor_at {
+                    queue.flush()?;
+                    let word = self.memory.get(FACTORS + number as usize % 2).as_ptr() as u64;
+                    // SAFETY: the caller vouches for the factor, and the word goes with the slot.
+                    unsafe { queue.stream.copy(word, factor, work.signature.dtype.size()) }?;
+                }
                 queue.ops.write(self.memory.address(COPIED_OUT), number);
                 let (signature, op, timeout) = (work.signature, work.op, work.patience.timeout);
-                let chunk = Chunk { number, signature, plan: self.plan(schedule), op, timeout, spans };
+                let (plan, factor_is_copied) = (self.plan(schedule), queue.factor_at.is_some());
+                let chunk = Chunk { number, signature, plan, op, factor_is_copied, timeout, spans };
                 // The proxy holds the receiver until this sender is dropped.
                 _ = self.proxy.send(chunk);
                 (self.chunks, next) = (number, Some((number, back)));

@@ -1,7 +1,8 @@
 //! The order, deadlines and outcomes of one communicator's device calls, whichever backend runs them.
 //!
 //! Calls are numbered from 1, and each ends with its stream writing that number to a word in host memory.
-//! So the host learns how far the device has come without calling the driver.
+//! So the host learns how far the device has come without calling the driver. NCCL's calls end in
+//! [events](super::events) instead.
 
 use std::collections::VecDeque;
 use std::sync::atomic::AtomicBool;
@@ -11,9 +12,11 @@ use std::sync::{Arc, Mutex, OnceLock};
 use std::thread::Thread;
 use std::time::{Duration, Instant};
 
-use oxcl_core::{Cause, Error, Result, Signature, lock};
+use oxcl_core::{Cause, Result, Signature, lock};
 use oxcl_cuda::{Current, Device, OwnedStream, Status, Stream, WordOps};
 
+use super::Admitted;
+use super::events::Events;
 use super::monitor::{self, Watched};
 use super::ticket::{Finisher, Ticket};
 use super::words::Words;
@@ -35,8 +38,10 @@ impl Board {
     const BEATS: usize = 32;
     /// The first call that was unfinished when the host learnt of a failure, or 0.
     const SPOILED: usize = 40;
+    /// The last call whose event has been seen to be reached.
+    const SEEN: usize = 48;
     /// The last call that has been queued.
-    const QUEUED: usize = 48;
+    const QUEUED: usize = 56;
 
     pub fn status(&self) -> &Status {
         // SAFETY: the page starts with room for it, and it holds only atomics.
@@ -54,7 +59,11 @@ impl Board {
     }
 
     pub fn done(&self) -> u64 {
-        self.0.get(Self::DONE).load(SeqCst)
+        self.0.get(Self::DONE).load(SeqCst).max(self.0.get(Self::SEEN).load(SeqCst))
+    }
+
+    pub(super) fn note_done(&self, number: u64) {
+        self.0.get(Self::SEEN).store(number, SeqCst);
     }
 
     pub fn is_busy(&self) -> bool {
@@ -99,6 +108,7 @@ pub(super) struct Entry {
     pub call: Signature,
     pub timeout: Duration,
     pub queued: Instant,
+    pub ends_in_event: bool,
 }
 
 #[derive(Default)]
@@ -108,6 +118,8 @@ pub(super) struct State {
     /// What the device may use until its last call is done.
     pub kept: Vec<Box<dyn Send>>,
     pub closed: bool,
+    /// Whether a call has been captured in a graph, which may be replayed at any time.
+    pub has_graphs: bool,
     /// When the host first saw that a kernel or the communicator had failed.
     pub stopped: Option<Instant>,
 }
@@ -120,6 +132,16 @@ pub(super) struct Shared {
     pub parked: AtomicBool,
     /// An idle stream, on which a crash of any kernel in the context shows.
     pub probe: OwnedStream,
+    events: Events,
+}
+
+impl Shared {
+    /// Asks the driver how far the calls that end in events have come.
+    pub fn look(&self) {
+        if let Err(error) = self.events.look(&self.board) {
+            self.context.health.report(None, super::own_fault(&self.context)(error));
+        }
+    }
 }
 
 /// Where a backend puts one call.
@@ -129,6 +151,8 @@ pub struct Queue<'a> {
     /// The caller's stream.
     pub stream: Stream,
     pub(super) number: u64,
+    /// The address of a pre-multiplied sum's factor, if that is in device memory.
+    pub(super) factor_at: Option<u64>,
     pub(super) ops: &'a mut WordOps,
 }
 
@@ -148,7 +172,8 @@ pub struct Timeline {
     freed: Receiver<()>,
     finisher: OnceLock<Finisher>,
     ops: WordOps,
-    last: Option<(Ticket, u64)>,
+    /// The latest call, and its stream.
+    last: Option<(Entry, Admitted)>,
 }
 
 impl Timeline {
@@ -162,6 +187,7 @@ impl Timeline {
             state: Mutex::new(state),
             parked: AtomicBool::new(false),
             probe: OwnedStream::new(device)?,
+            events: Events::default(),
         });
         let ((alive, freed), watched) = (mpsc::channel(), shared.clone());
         let monitor = oxcl_core::spawn("oxcl-gpu-watch", move || {
@@ -202,65 +228,104 @@ impl Timeline {
         lock(&self.shared.state).kept.push(Box::new(resource));
     }
 
-    /// Refuses a stream that no call can be queued on. It changes nothing.
+    /// Refuses a stream that none of oxcl's own work can be queued on. It changes nothing.
     pub fn admit(stream: Stream) -> Result<()> {
-        let current = stream.device().enter()?;
-        if stream.is_capturing(&current)? {
-            return Err(Error::invalid(
-                "the stream is capturing a CUDA graph, and oxcl's calls cannot be captured",
-            ));
-        }
-        stream.id(&current).map(drop)
+        if Admitted::new(stream)?.is_captured() { Err(Admitted::capture_refusal()) } else { Ok(()) }
     }
 
     /// Has `body` queue one call, after all earlier ones on whichever stream, and starts its deadline.
     pub fn submit(
         &mut self,
-        stream: Stream,
+        on: Admitted,
         call: Signature,
         timeout: Duration,
         body: impl FnOnce(&mut Queue<'_>) -> Result<(), Cause>,
-    ) -> Result<Ticket, Cause> {
-        let (shared, own_fault) = (&self.shared, super::own_fault(&self.shared.context));
-        let current = stream.device().enter().map_err(own_fault)?;
-        let stream_id = stream.id(&current).map_err(own_fault)?;
-        let done = shared.board.0.address(Board::DONE);
-        let (previous, previous_stream) = self.last.as_ref().map_or((0, 0), |(last, id)| (last.number, *id));
-        if previous_stream != stream_id && shared.board.done() < previous {
-            self.ops.wait(done, previous);
+    ) -> Result<(), Cause> {
+        self.enter(on, call, timeout, false, body)
+    }
+
+    /// As [`Timeline::submit`], for a call that another library queues. If the stream is being captured, the
+    /// call gets no place in the order and no deadline, since it does not run now.
+    #[inline]
+    pub fn submit_foreign(
+        &mut self,
+        on: Admitted,
+        call: Signature,
+        timeout: Duration,
+        body: impl FnOnce() -> Result<(), Cause>,
+    ) -> Result<(), Cause> {
+        let own_fault = super::own_fault(&self.shared.context);
+        if on.is_captured() {
+            lock(&self.shared.state).has_graphs = true;
+            self.monitor.unpark();
+            return self.device().enter().map_err(own_fault).and_then(|_current| body());
         }
-        let number = previous + 1;
-        lock(&shared.state).entries.push_back(Entry { number, call, timeout, queued: Instant::now() });
+        self.enter(on, call, timeout, true, |queue| queue.flush().map_err(own_fault).and_then(|()| body()))
+    }
+
+    #[inline]
+    fn enter(
+        &mut self,
+        on: Admitted,
+        call: Signature,
+        timeout: Duration,
+        ends_in_event: bool,
+        body: impl FnOnce(&mut Queue<'_>) -> Result<(), Cause>,
+    ) -> Result<(), Cause> {
+        let (shared, own_fault, stream) = (&self.shared, super::own_fault(&self.shared.context), on.stream);
+        let current = stream.device().enter().map_err(own_fault)?;
+        let done = shared.board.0.address(Board::DONE);
+        match &self.last {
+            Some((last, place)) if place.id == on.id || shared.board.done() >= last.number => {}
+            Some((last, _)) if last.ends_in_event => shared.events.precede(stream).map_err(own_fault)?,
+            Some((last, _)) => self.ops.wait(done, last.number),
+            None => {}
+        }
+        let number = self.last.as_ref().map_or(1, |(last, _)| last.number + 1);
+        let entry = Entry { number, call, timeout, queued: Instant::now(), ends_in_event };
+        lock(&shared.state).entries.push_back(entry);
         shared.board.0.get(Board::QUEUED).store(number, SeqCst);
-        if shared.parked.swap(false, Relaxed) {
+        if shared.parked.load(Relaxed) && shared.parked.swap(false, Relaxed) {
             self.monitor.unpark();
         }
-        let ticket = Ticket { shared: shared.clone(), number, call };
-        self.last = Some((ticket.clone(), stream_id));
+        self.last = Some((entry, on));
 
-        let mut queue = Queue { current: &current, stream, number, ops: &mut self.ops };
+        let mut queue = Queue { current: &current, stream, number, factor_at: None, ops: &mut self.ops };
         // A call that is only half queued must be spoiled before its stream can mark it done.
         let fail = |cause: &Cause| {
             shared.context.health.report(Some(call), cause.clone());
             shared.board.stop();
         };
         let outcome = body(&mut queue).inspect_err(fail);
-        queue.ops.write(done, number);
-        outcome.and(queue.flush().map_err(own_fault).inspect_err(fail)).map(|()| ticket)
+        let ended = if ends_in_event {
+            shared.events.record(number, stream)
+        } else {
+            queue.ops.write(done, number);
+            queue.flush()
+        };
+        outcome.and(ended.map_err(own_fault).inspect_err(fail))
     }
 
     /// The latest call, which ends after all others.
     pub fn last(&self) -> Option<Ticket> {
-        self.last.as_ref().map(|(ticket, _)| ticket.clone())
+        self.last.map(|(entry, _)| Ticket { shared: self.shared.clone(), entry })
     }
 
-    /// Finishes `done` with the call's outcome, from a thread of the library.
-    pub fn notify(&self, ticket: Ticket, done: Arc<Completion>) -> Result<()> {
+    /// Whether the device has calls to finish. Unlike [`Context::device_is_busy`], this is never behind.
+    pub fn is_busy(&self) -> bool {
+        self.shared.board.is_busy() && {
+            self.shared.look();
+            self.shared.board.is_busy()
+        }
+    }
+
+    /// Finishes `done` with the call's outcome, from a thread of the library. `status` is that of a success.
+    pub fn notify(&self, ticket: Ticket, done: Arc<Completion>, status: crate::Status) -> Result<()> {
         let finisher = match self.finisher.get() {
             Some(finisher) => finisher,
             None => Finisher::start().map(|finisher| self.finisher.get_or_init(|| finisher))?,
         };
-        finisher.add(ticket, done);
+        finisher.add(ticket, done, status);
         Ok(())
     }
 }
@@ -268,10 +333,11 @@ impl Timeline {
 /// The monitor frees everything once the streams are past the calls that are still queued.
 impl Drop for Timeline {
     fn drop(&mut self) {
+        let is_busy = self.is_busy();
         lock(&self.shared.state).closed = true;
         self.monitor.unpark();
         // Otherwise the process might exit while the monitor is inside the driver.
-        if !self.shared.board.is_busy() || self.shared.context.health.has_failed() {
+        if !is_busy || self.shared.context.health.has_failed() {
             _ = self.freed.recv_timeout(TEARDOWN);
         }
     }

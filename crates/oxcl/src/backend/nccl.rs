@@ -1,66 +1,93 @@
 //! The `nccl` backend: NVIDIA's library runs the call, and oxcl keeps its order, its deadline and its errors.
 
+mod enqueue;
 mod session;
 
-use std::ffi::{c_int, c_void};
+use std::collections::HashMap;
+use std::ffi::c_int;
 use std::sync::Arc;
+use std::time::Duration;
 
-use oxcl_cuda::{Allocation, OwnedStream, Stream};
+use oxcl_core::settings::Config;
+use oxcl_cuda::{Allocation, OwnedStream};
 use oxcl_engine::Work;
-use oxcl_engine::device::{Gathering, Ticket, Timeline};
-use oxcl_nccl_sys::{Comm, CudaStream, Nccl, RedOp, Status, UniqueId, Version};
+use oxcl_engine::device::{Admitted, Gathering, Timeline};
+use oxcl_engine::p2p::Transfer;
+use oxcl_engine::wait::Patience;
+use oxcl_nccl_sys::{Comm, Nccl, Status, UniqueId, Version};
 
+use self::enqueue::Enqueue;
+pub(crate) use self::enqueue::Op;
+pub(crate) use self::session::Handle;
 use self::session::Session;
 use super::device::load_nccl;
 use crate::builder::Origin;
 use crate::store::Store;
-use crate::{Backend, CallKind, Cause, DataType, OpKind, ReduceOp, Signature};
+use crate::{Backend, CallKind, Cause, DataType, OpKind, Signature};
 
 const FIRST_WITH_FP8: Version = Version(22400);
-/// `ncclScalarHostImmediate`
-const FACTOR_ON_HOST: c_int = 1;
+/// `NCCL_SPLIT_NOCOLOR`
+const NO_COLOR: c_int = -1;
 
 /// What NCCL can do on every rank.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Abilities {
-    Missing,
-    Basic,
-    ReducesFp8,
-}
+#[derive(Debug, Clone, Copy)]
+pub(super) struct Abilities(u8);
 
 impl Abilities {
+    const LOADS: u8 = 1;
+    const REDUCES_FP8: u8 = 2;
+    const SPLITS: u8 = 4;
+
     /// Asks all ranks, inside the collective `work`.
     pub fn of_all_ranks(timeline: &Timeline, work: &Work<'_>) -> Result<Self, Cause> {
         let own = match load_nccl(&timeline.context().config) {
-            Ok(nccl) if nccl.version >= FIRST_WITH_FP8 && timeline.device().generation() >= 9 => {
-                Self::ReducesFp8
+            Ok(nccl) => {
+                let reduces_fp8 = nccl.version >= FIRST_WITH_FP8 && timeline.device().generation() >= 9;
+                Self::LOADS
+                    | if reduces_fp8 { Self::REDUCES_FP8 } else { 0 }
+                    | if nccl.ncclCommSplit.is_some() { Self::SPLITS } else { 0 }
             }
-            Ok(_) => Self::Basic,
             Err(error) => {
                 tracing::info!("device calls go to the native backend, because {error}");
-                Self::Missing
+                0
             }
         };
-        let all = Gathering::new(timeline.context(), "nccl abilities", work)?.share([own as u8])?;
-        let least = all.iter().map(|&[code]| code).min();
-        Ok([Self::Basic, Self::ReducesFp8]
-            .into_iter()
-            .find(|&level| Some(level as u8) == least)
-            .unwrap_or(Self::Missing))
+        let all = Gathering::new(timeline.context(), "nccl abilities", work)?.share([own])?;
+        Ok(Self(all.iter().fold(own, |common, [theirs]| common & theirs)))
     }
 
-    /// Whether NCCL has this call.
-    pub fn cover(self, call: &Signature) -> bool {
+    /// Whether NCCL has this call. `is_named` says that the user has asked for NCCL.
+    #[inline]
+    pub fn cover(self, call: &Signature, is_named: bool) -> bool {
         let needed = match call.op {
-            _ if call.uneven => return false,
+            // Nothing would check that the two ranks of a pair give the same count.
+            _ if call.is_pairwise() && !is_named => return false,
             Some(OpKind::BitAnd | OpKind::BitOr | OpKind::BitXor) => return false,
-            // The factor of a narrow float may be an `f32`, which NCCL does not take.
-            Some(OpKind::PreMulSum) if call.dtype != call.dtype.accumulator() => return false,
-            Some(_) if matches!(call.dtype, DataType::F8E4M3 | DataType::F8E5M2) => Self::ReducesFp8,
-            _ => Self::Basic,
+            Some(_) if matches!(call.dtype, DataType::F8E4M3 | DataType::F8E5M2) => Self::REDUCES_FP8,
+            _ => Self::LOADS,
         };
-        self >= needed
+        self.0 & needed != 0
     }
+
+    pub fn split(self) -> bool {
+        self.0 & Self::SPLITS != 0
+    }
+}
+
+/// The call that names a group of `calls` in errors: its first collective, or else its first send or receive.
+/// If the group has several peers, that is one from any rank, so that none is blamed alone.
+pub(super) fn stand_in_for(mut calls: impl Iterator<Item = Signature>) -> Signature {
+    let is_transfer = |call: &Signature| matches!(call.kind, CallKind::Send | CallKind::Recv);
+    let first = calls.next().expect("a group that is queued has a call");
+    calls.fold(first, |mut chosen, call| {
+        if is_transfer(&chosen) && !is_transfer(&call) {
+            return call;
+        }
+        if is_transfer(&chosen) && chosen.root != call.root {
+            (chosen.kind, chosen.root) = (CallKind::Recv, Signature::ANY_RANK);
+        }
+        chosen
+    })
 }
 
 /// Rank 0's new id, on every rank. It goes through the store, unless that is gone, as it may be after a shrink.
@@ -105,173 +132,138 @@ fn agree_on_id(
 
 pub(super) struct NcclBackend {
     session: Arc<Session>,
-    /// NCCL has no barrier, and drops empty calls, so a barrier sums this byte.
-    token: Allocation,
+    /// NCCL has no barrier, and drops empty calls, so a barrier sums this byte, on this stream.
+    token: (Allocation, Admitted),
+    /// The calls that the next flush queues, their streams, and the longest of their timeouts.
+    held: Vec<Op>,
+    streams: Vec<Admitted>,
+    timeout: Duration,
+    /// By kind and peer, the number of the next send or receive.
+    numbers: HashMap<(CallKind, u32), u64>,
 }
 
 impl NcclBackend {
     /// Makes NCCL's communicator, inside the collective `work`.
     pub fn new(timeline: &Timeline, origin: &Origin, work: &Work<'_>) -> Result<Self, Cause> {
         let context = timeline.context();
-        let own_fault = |error| Cause::broken(context.rank(), error);
-        let nccl = load_nccl(&context.config).map_err(own_fault)?;
-        let stream = OwnedStream::new(timeline.device()).map_err(own_fault)?;
-        let token = Allocation::new(Arc::new(stream), 1).map_err(own_fault)?;
+        let (rank, ranks) = (context.rank() as c_int, context.peers.size() as c_int);
+        let nccl = load_nccl(&context.config).map_err(|error| Cause::broken(context.rank(), error))?;
         let id = agree_on_id(nccl, timeline, origin, work)?;
-        Ok(Self { session: Session::open(nccl, id, timeline, work.patience)?, token })
+        let handle = Handle::make(nccl, timeline, &context.config, work.patience, move |comm, config| {
+            // SAFETY: both pointers are valid for the call.
+            Ok(unsafe {
+                match nccl.ncclCommInitRankConfig {
+                    Some(join) => join(comm, ranks, id, rank, config),
+                    None => (nccl.ncclCommInitRank)(comm, ranks, id, rank),
+                }
+            })
+        })?;
+        Self::around(handle, timeline)
     }
 
-    /// # Safety
-    /// As for [`DeviceExecutor::run`](oxcl_engine::device::DeviceExecutor::run), and [`Abilities::cover`] holds.
-    pub unsafe fn run(
-        &self,
-        timeline: &mut Timeline,
-        stream: Stream,
-        work: &Work<'_>,
-    ) -> Result<Ticket, Cause> {
-        let (rank, ranks) = (timeline.context().rank(), timeline.context().peers.size());
-        let mut call = work.signature;
-        (call.backend, call.algorithm) = (Backend::Nccl, None);
-        timeline.submit(stream, call, work.patience.timeout, |queue| {
-            queue.flush().map_err(|error| Cause::broken(rank, error))?;
-            self.session.call(call.kind.name(), |nccl, comm| {
-                // SAFETY: the caller vouches for the buffers and the stream, and the session for `comm`.
-                unsafe { Enqueue { nccl, comm, stream: stream.raw(), work, rank, ranks }.collective() }
-            })
+    /// Takes over a communicator of the same ranks as the timeline's.
+    pub fn around(handle: Handle, timeline: &Timeline) -> Result<Self, Cause> {
+        let own_fault = |error| Cause::broken(timeline.context().rank(), error);
+        let stream = OwnedStream::new(timeline.device()).map_err(own_fault)?;
+        let on = Admitted::new(*stream).map_err(own_fault)?;
+        Ok(Self {
+            token: (Allocation::new(Arc::new(stream), 1).map_err(own_fault)?, on),
+            session: Session::open(handle, timeline),
+            held: Vec::new(),
+            streams: Vec::new(),
+            timeout: Duration::ZERO,
+            numbers: HashMap::new(),
         })
     }
 
-    /// Returns when all ranks have called.
-    pub fn barrier(&self, timeline: &mut Timeline, work: &Work<'_>) -> Result<(), Cause> {
-        let token = self.token.address() as *mut u8;
-        // SAFETY: a barrier touches one byte of each buffer, and the token is freed in its stream's order.
-        let ticket = unsafe {
-            self.run(timeline, ***self.token.stream(), &Work { input: token, output: token, ..*work })
-        }?;
-        ticket.wait(work.patience).or_else(|_| timeline.context().health.check())
+    /// This rank's part of a split, if it gives a color. `config` is that of the new communicator.
+    pub fn split(
+        &self,
+        timeline: &Timeline,
+        color_and_key: Option<(c_int, c_int)>,
+        config: &Config,
+        patience: Patience,
+    ) -> Result<Option<Handle>, Cause> {
+        let (parent, nccl) = (self.session.clone(), self.session.nccl);
+        let Some(split) = nccl.ncclCommSplit else { return Ok(None) };
+        let (color, key) = color_and_key.unwrap_or((NO_COLOR, 0));
+        let handle = Handle::make(nccl, timeline, config, patience, move |child, config| {
+            // SAFETY: both pointers are valid until the call has ended, and the session vouches for `comm`.
+            parent.call(|_, comm| unsafe { split(comm, color, key, child, config) })
+        })?;
+        Ok(color_and_key.map(|_| handle))
     }
-}
 
-fn accepted(status: Status) -> Result<(), Status> {
-    if matches!(status, Status::SUCCESS | Status::IN_PROGRESS) { Ok(()) } else { Err(status) }
-}
+    /// Lets `call` use the communicator. What it returns is its own affair.
+    pub fn lend(&self, what: &str, call: impl FnOnce(&Nccl, Comm) -> Status) -> Result<Status, Cause> {
+        tracing::debug!("passing {what} on to NCCL");
+        self.session.call(call)
+    }
 
-/// One call, on its way into NCCL.
-struct Enqueue<'a> {
-    nccl: &'a Nccl,
-    comm: Comm,
-    stream: CudaStream,
-    work: &'a Work<'a>,
-    rank: usize,
-    ranks: usize,
-}
+    /// The signature of `transfer`, as the next of its kind with its peer.
+    pub fn number(&mut self, transfer: &Transfer) -> Signature {
+        let mut call = transfer.signature(0);
+        let next = self.numbers.entry((call.kind, call.root)).or_default();
+        (call.seq, call.device, call.backend) = (*next, true, Backend::Nccl);
+        *next += 1;
+        call
+    }
 
-impl Enqueue<'_> {
+    /// Holds `op` for the next flush.
+    ///
     /// # Safety
-    /// `comm`, `stream` and the buffers of `work` are valid.
-    unsafe fn collective(&self) -> Result<(), Status> {
-        let Self { nccl, comm, stream, work, .. } = *self;
-        let (call, input, output) = (work.signature, work.input.cast(), work.output.cast());
-        // Calls that only move data move bytes, which every release and GPU can.
-        let (bytes, byte) = (call.count as usize * call.dtype.size(), oxcl_nccl_sys::DataType::UINT8);
-        let root = call.root as usize;
-        // SAFETY: the request was checked, so each buffer has as many elements as NCCL takes it to have.
-        unsafe {
-            match call.kind {
-                CallKind::Barrier => {
-                    accepted((nccl.ncclAllReduce)(input, output, 1, byte, RedOp::SUM, comm, stream))
-                }
-                CallKind::Broadcast => {
-                    accepted((nccl.ncclBroadcast)(input, output, bytes, byte, root as c_int, comm, stream))
-                }
-                CallKind::AllGather => {
-                    accepted((nccl.ncclAllGather)(input, output, bytes, byte, comm, stream))
-                }
-                CallKind::AllToAll => self.exchange(bytes, |_, _| true),
-                CallKind::Gather => self.exchange(bytes, |_, to| to == root),
-                CallKind::Scatter => self.exchange(bytes, |from, _| from == root),
-                _ => self.reduction(),
-            }
-        }
+    /// Its stream lasts until then, its buffers until the stream has run it, and [`Abilities::cover`] holds.
+    #[inline]
+    pub unsafe fn add(&mut self, op: Op, on: Admitted, timeout: Duration) {
+        self.held.push(op);
+        on.join(&mut self.streams);
+        self.timeout = self.timeout.max(timeout);
     }
 
-    unsafe fn reduction(&self) -> Result<(), Status> {
-        let Self { nccl, comm, stream, work, .. } = *self;
-        let (call, input, output) = (work.signature, work.input.cast(), work.output.cast());
-        // Our types, and our first five ops, are numbered as NCCL's.
-        let (count, dtype) = (call.count as usize, oxcl_nccl_sys::DataType(call.dtype as c_int));
-        let mut op = RedOp(work.op.kind() as c_int);
-        // SAFETY: as in `collective`. NCCL copies the factor at once, and the op when the call is queued.
-        unsafe {
-            if let ReduceOp::PreMulSum(factor) = work.op {
-                let factor = factor.bytes().as_ptr().cast_mut().cast();
-                accepted((nccl.ncclRedOpCreatePreMulSum)(&mut op, factor, dtype, FACTOR_ON_HOST, comm))?;
-            }
-            accepted(match call.kind {
-                CallKind::Reduce => {
-                    (nccl.ncclReduce)(input, output, count, dtype, op, call.root as c_int, comm, stream)
-                }
-                CallKind::ReduceScatter => {
-                    (nccl.ncclReduceScatter)(input, output, count, dtype, op, comm, stream)
-                }
-                _ => (nccl.ncclAllReduce)(input, output, count, dtype, op, comm, stream),
-            })?;
-            if let ReduceOp::PreMulSum(_) = work.op {
-                accepted((nccl.ncclRedOpDestroy)(op, comm))?;
-            }
-        }
-        Ok(())
+    /// Holds a call that ends on no rank before all have made it.
+    pub fn add_barrier(&mut self, work: &Work<'_>) {
+        let token = self.token.0.address() as *mut u8;
+        let op = Op::collective(&Work { input: token, output: token, ..*work }, None, 0);
+        // SAFETY: a barrier touches one byte of each buffer, and the token is freed in its stream's order.
+        unsafe { self.add(op, self.token.1, work.patience.timeout) };
     }
 
-    /// Moves a part of `bytes` between each pair that `flows`, as NCCL's own all-to-all, gather and scatter do
-    /// in the releases that have them.
-    unsafe fn exchange(&self, bytes: usize, flows: impl Fn(usize, usize) -> bool) -> Result<(), Status> {
-        let Self { nccl, comm, stream, work, rank, ranks } = *self;
-        let (size, byte) = (work.signature.dtype.size(), oxcl_nccl_sys::DataType::UINT8);
-        // SAFETY: as in `collective`. The group is ended whatever happens inside it.
-        unsafe {
-            accepted((nccl.ncclGroupStart)())?;
-            let queued = (0..ranks).try_for_each(|peer| {
-                let input: *const c_void =
-                    work.input.wrapping_add(work.input_layout.span(peer as u32).offset * size).cast();
-                let output =
-                    work.output.wrapping_add(work.output_layout.span(peer as u32).offset * size).cast();
-                if flows(rank, peer) {
-                    accepted((nccl.ncclSend)(input, bytes, byte, peer as c_int, comm, stream))?;
-                }
-                if flows(peer, rank) {
-                    accepted((nccl.ncclRecv)(output, bytes, byte, peer as c_int, comm, stream))?;
-                }
-                Ok(())
-            });
-            queued.and(accepted((nccl.ncclGroupEnd)()))
+    /// Queues the calls that are held, as one group on the stream of the first.
+    #[inline]
+    pub fn flush(&mut self, timeline: &mut Timeline) -> Result<(), Cause> {
+        if self.held.is_empty() {
+            return Ok(());
         }
+        let outcome = timeline.context().health.check().and_then(|()| self.queue(timeline));
+        self.held.clear();
+        self.streams.clear();
+        self.timeout = Duration::ZERO;
+        outcome
     }
-}
 
-#[cfg(test)]
-mod tests {
-    use oxcl_nccl_sys::DataType as Theirs;
-
-    use super::*;
-
-    #[test]
-    fn types_and_ops_are_numbered_as_in_nccl() {
-        let types =
-            [DataType::I8, DataType::U64, DataType::F16, DataType::F64, DataType::BF16, DataType::F8E5M2];
-        let theirs = [
-            Theirs::INT8,
-            Theirs::UINT64,
-            Theirs::FLOAT16,
-            Theirs::FLOAT64,
-            Theirs::BFLOAT16,
-            Theirs::FLOAT8_E5M2,
-        ];
-        assert_eq!(types.map(|dtype| Theirs(dtype as c_int)), theirs);
-        let ops = [OpKind::Sum, OpKind::Product, OpKind::Max, OpKind::Min, OpKind::Avg];
-        assert_eq!(
-            ops.map(|op| RedOp(op as c_int)),
-            [RedOp::SUM, RedOp::PROD, RedOp::MAX, RedOp::MIN, RedOp::AVG]
-        );
+    #[inline]
+    fn queue(&mut self, timeline: &mut Timeline) -> Result<(), Cause> {
+        let Self { session, held, streams, timeout, .. } = self;
+        let (rank, ranks) = (timeline.context().rank(), timeline.context().peers.size());
+        let (own_fault, stream) = (|error| Cause::broken(rank, error), streams[0].stream);
+        let call = stand_in_for(held.iter().map(|op| op.call));
+        let body = || {
+            // SAFETY: whoever added a call vouches for its buffers and stream, and the session for `comm`.
+            let status = unsafe {
+                held.iter_mut().try_for_each(|op| op.copy_input(stream, ranks)).map_err(own_fault)?;
+                session.call(|nccl, comm| {
+                    Enqueue { nccl, comm, stream, rank, ranks, is_in_progress: false }.all(held)
+                })
+            };
+            held.iter().try_for_each(|op| op.free_copy(stream)).map_err(own_fault)?;
+            match status? {
+                Status::SUCCESS => Ok(()),
+                status => {
+                    Err(session.blame(if held.len() > 1 { "a group" } else { call.kind.name() }, status))
+                }
+            }
+        };
+        let submit = || timeline.submit_foreign(streams[0], call, *timeout, body);
+        streams[0].standing_for(&streams[1..], submit).map_err(own_fault)?
     }
 }

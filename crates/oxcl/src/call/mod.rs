@@ -26,6 +26,10 @@ pub(crate) struct Options {
     pub grouped: u32,
     /// Whether its buffers stay the same from run to run.
     pub registered: bool,
+    /// Whether a send or receive of device memory takes a place in its stream.
+    pub queued: bool,
+    /// The device address of a pre-multiplied sum's factor.
+    pub factor_at: Option<u64>,
 }
 
 /// A call without its buffers.
@@ -117,6 +121,23 @@ impl<B> Call<B> {
     pub fn channels(self, channels: usize) -> Self {
         self.with(|spec| spec.options.channels = Some(channels))
     }
+
+    /// Gives a send or receive of device memory a place in its stream, as a collective has: the call returns once
+    /// it is queued, and the stream's later work waits for it. Other calls are not affected.
+    ///
+    /// Both ends must say this, since the call may then go to NCCL. It names its peer, and its communicator has
+    /// been [prepared](crate::Communicator::prepare). Put an exchange in a [`Group`](crate::Group).
+    pub fn queued(self) -> Self {
+        self.with(|spec| spec.options.queued = true)
+    }
+
+    /// Has a [`ReduceOp::PreMulSum`] of device memory read its factor at `address` when the GPU runs the call.
+    ///
+    /// # Safety
+    /// There is one element of the buffers' type there, on their GPU, as [`RawBuffer::new`] requires of an input.
+    pub unsafe fn factor_on_device(self, address: *const u8) -> Self {
+        self.with(|spec| spec.options.factor_at = Some(address as u64))
+    }
 }
 
 impl Call<()> {
@@ -191,6 +212,12 @@ impl<I: Buffer, O: BufferMut> Call<(I, O)> {
     #[inline(always)]
     pub fn reduce_into(input: I, output: O, op: ReduceOp, root: usize) -> Self {
         Self::apart(CallKind::Reduce, input, output).with(|spec| (spec.op, spec.rank) = (op, Some(root)))
+    }
+
+    /// Writes the `input` of `root` to every rank's `output`.
+    #[inline(always)]
+    pub fn broadcast_into(input: I, output: O, root: usize) -> Self {
+        Self::apart(CallKind::Broadcast, input, output).with(|spec| spec.rank = Some(root))
     }
 
     /// Writes all inputs, in rank order, to every rank's `output`.

@@ -1,10 +1,11 @@
 //! Checks a call's arguments. A [`Request`] exists only for a call that this rank can make.
 
 use oxcl_core::MAX_CHANNELS;
+use oxcl_engine::device::Admitted;
 use oxcl_schedule::Layout;
 
 use super::{Parts, Spec};
-use crate::{CallKind, Error, Memory, RawBuffer, Result, Signature};
+use crate::{Backend, CallKind, Error, Memory, OpKind, RawBuffer, Result, Signature, Status};
 
 /// A checked call.
 #[derive(Debug, Clone, Copy)]
@@ -17,6 +18,8 @@ pub(crate) struct Request<'a> {
     /// The size of the call's larger buffer, as every rank sees it; 0 where they see different sizes.
     pub bytes: usize,
     pub extent: Extent,
+    /// The stream of a call on device memory, once that has been checked too.
+    pub on: Option<Admitted>,
     /// The parts of the input and of the output, where this rank has uneven ones.
     parts: [Option<&'a Parts>; 2],
 }
@@ -101,7 +104,10 @@ impl<'a> Request<'a> {
             off_root && kind == CallKind::Scatter,
             off_root && matches!(kind, CallKind::Gather | CallKind::Reduce),
         ];
-        if absent[0] {
+        let ignores_input = off_root && kind == CallKind::Broadcast;
+        if ignores_input {
+            input = output;
+        } else if absent[0] {
             input = RawBuffer::absent(output.dtype, output.memory);
         } else if absent[1] {
             output = RawBuffer::absent(input.dtype, input.memory);
@@ -122,16 +128,24 @@ impl<'a> Request<'a> {
         signature.op = kind.reduces().then_some(spec.op.kind());
         signature.root = spec.rank.unwrap_or(0) as u32;
         signature.device = input.memory != Memory::Host;
+        if spec.options.factor_at.is_some() && !(signature.device && signature.op == Some(OpKind::PreMulSum))
+        {
+            return Err(Error::invalid(
+                "only a pre-multiplied sum of device memory takes a factor on the device",
+            ));
+        }
         signature.uneven = spec.parts.is_some();
         let parts = [0, 1].map(|side| spec.parts.as_ref()?[side].as_ref().filter(|_| !absent[side]));
-        let mut request = Self { spec, input, output, signature, bytes: 0, extent: Extent::default(), parts };
+        let mut request =
+            Self { spec, input, output, signature, bytes: 0, extent: Extent::default(), on: None, parts };
 
         let elements = match signature.uneven {
             false => request.check_even(absent, ranks)?,
             true => request.check_uneven(absent, rank, ranks)?,
         };
         request.bytes = elements.saturating_mul(input.dtype.size());
-        let bytes = [input.count, output.count].map(|count| count.saturating_mul(input.dtype.size()));
+        let bytes = [if ignores_input { 0 } else { input.count }, output.count]
+            .map(|count| count.saturating_mul(input.dtype.size()));
         request.extent = Extent { bytes, in_place: request.in_place(rank) };
         if signature.uneven
             && request.extent.check(&[input, output]).is_err()
@@ -141,6 +155,33 @@ impl<'a> Request<'a> {
         }
         request.extent.check(&[input, output])?;
         Ok(request)
+    }
+
+    #[inline]
+    pub fn is_transfer(&self) -> bool {
+        matches!(self.spec.kind, CallKind::Send | CallKind::Recv)
+    }
+
+    /// Whether it takes a place in a stream, and returns once it is queued there.
+    #[inline]
+    pub fn is_in_stream(&self) -> bool {
+        let options = &self.spec.options;
+        self.signature.device
+            && (!self.is_transfer() || options.queued || options.backend == Some(Backend::Nccl))
+    }
+
+    /// What it has to tell on success, unless it is a receive from any rank.
+    #[inline]
+    pub fn status(&self) -> Status {
+        let mut status = Status::default();
+        status.source = self.spec.rank.filter(|_| self.spec.kind == CallKind::Recv);
+        status
+    }
+
+    /// Whether its stream is capturing a CUDA graph.
+    #[inline]
+    pub fn is_captured(&self) -> bool {
+        self.on.is_some_and(|on| on.is_captured())
     }
 
     /// Sets the signature's count, and returns the elements of the larger buffer.

@@ -3,19 +3,20 @@
 //! It is a blocking communicator, because a non-blocking one starts a thread for every call. So making and
 //! aborting it, which may both block, happen on threads of their own.
 
-use std::ffi::c_int;
+use std::ffi::{CString, c_int};
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::sync::{Arc, Condvar, Mutex, OnceLock, PoisonError, Weak};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
-use oxcl_core::lock;
+use oxcl_core::{lock, settings};
 use oxcl_engine::Context;
 use oxcl_engine::device::{Timeline, Watched};
 use oxcl_engine::wait::{INTERRUPT_INTERVAL, Patience};
-use oxcl_nccl_sys::{Comm, Config, Nccl, Status, UniqueId};
+use oxcl_nccl_sys::abi::OwnedConfig;
+use oxcl_nccl_sys::{Comm, Config, Nccl, Status};
 
-use crate::{Backend, Cause, Signature};
+use crate::{Backend, CallKind, Cause, Signature};
 
 /// NCCL notices a peer's death without naming the peer. The watchdog has this long to do better.
 const NEWS: Duration = Duration::from_secs(1);
@@ -23,13 +24,69 @@ const NEWS: Duration = Duration::from_secs(1);
 const LAST_CALL: Duration = Duration::from_millis(200);
 const POLL: Duration = Duration::from_micros(50);
 
+/// Runs `body` with the options for NCCL that `settings` give.
+fn configured<T>(settings: &settings::Config, body: impl FnOnce(&mut Config) -> T) -> Result<T, String> {
+    let given = OwnedConfig::parse(&settings.get(&settings::NCCL_CONFIG).unwrap_or_default())?;
+    let mut config = Config { blocking: 1, ..given.get() };
+    let net =
+        settings.get(&settings::NET).map(CString::new).transpose().map_err(|error| error.to_string())?;
+    if let Some(net) = net.as_ref().filter(|_| config.net_name.is_null()) {
+        config.net_name = net.as_ptr();
+    }
+    if let Some(class) =
+        settings.get(&settings::TRAFFIC_CLASS).filter(|_| config.traffic_class == Config::UNSET)
+    {
+        config.traffic_class = class as c_int;
+    }
+    Ok(body(&mut config))
+}
+
 /// A communicator that is aborted if it is dropped.
-struct Handle(&'static Nccl, Comm);
+pub(crate) struct Handle(&'static Nccl, Comm);
 
 // SAFETY: NCCL lets a communicator pass between threads, and lets any thread poll or abort it.
 unsafe impl Send for Handle {}
 
 impl Handle {
+    /// Has `join` make a communicator with the options that `settings` give. If that does not end in time, its
+    /// thread is left to abort the communicator when it does.
+    pub(super) fn make(
+        nccl: &'static Nccl,
+        timeline: &Timeline,
+        settings: &settings::Config,
+        patience: Patience,
+        join: impl FnOnce(*mut Comm, *mut Config) -> Result<Status, Cause> + Send + 'static,
+    ) -> Result<Self, Cause> {
+        let (context, device, settings) = (timeline.context(), timeline.device(), settings.clone());
+        let (rank, (sender, made)) = (context.rank(), mpsc::channel());
+        let own_fault = move |error| Cause::broken(rank, error);
+        let make = move || {
+            // NCCL takes its GPU from the current context.
+            let _current = device.enter().map_err(own_fault)?;
+            let mut handle = Self(nccl, std::ptr::null_mut());
+            let joined = configured(&settings, |config| join(&mut handle.1, config));
+            let mut status = joined.map_err(|problem| Cause::broken(rank, problem))??;
+            // NCCL_COMM_BLOCKING=0 overrules the configuration.
+            while status == Status::IN_PROGRESS {
+                std::thread::sleep(POLL);
+                status = handle.status();
+            }
+            Ok(if status == Status::SUCCESS { Ok(handle) } else { Err(status) })
+        };
+        oxcl_core::spawn("oxcl-nccl-init", move || _ = sender.send(make())).map_err(own_fault)?;
+
+        let start = Instant::now();
+        loop {
+            match made.recv_timeout(INTERRUPT_INTERVAL) {
+                Ok(made) => return made?.map_err(|status| blame_in_the_end(context, nccl, "set-up", status)),
+                Err(RecvTimeoutError::Timeout) if start.elapsed() < patience.timeout => {}
+                Err(_) => return Err(Cause::Late { ranks: other_ranks(context), waited: patience.timeout }),
+            }
+            context.health.check()?;
+            patience.check_interrupt(rank)?;
+        }
+    }
+
     fn status(&self) -> Status {
         let mut status = Status::SUCCESS;
         // SAFETY: the communicator exists, and `status` is a valid place for the answer.
@@ -64,7 +121,7 @@ struct State {
 }
 
 pub(super) struct Session {
-    nccl: &'static Nccl,
+    pub nccl: &'static Nccl,
     context: Arc<Context>,
     this: Weak<Self>,
     state: Mutex<State>,
@@ -105,51 +162,11 @@ fn other_ranks(context: &Context) -> Vec<usize> {
 }
 
 impl Session {
-    /// Joins the communicator `id`. If that does not end in time, its thread is left to abort it when it does.
-    pub fn open(
-        nccl: &'static Nccl,
-        id: UniqueId,
-        timeline: &Timeline,
-        patience: Patience,
-    ) -> Result<Arc<Self>, Cause> {
-        let (context, device) = (timeline.context(), timeline.device());
-        let (rank, ranks, (sender, made)) = (context.rank(), context.peers.size(), mpsc::channel());
-        let own_fault = move |error| Cause::broken(rank, error);
-        let make = move || {
-            // NCCL takes its GPU from the current context.
-            let _current = device.enter()?;
-            let (mut handle, mut config) =
-                (Handle(nccl, std::ptr::null_mut()), Config { blocking: 1, ..Config::INITIAL });
-            // SAFETY: both pointers are valid for the call.
-            let mut status = unsafe {
-                (nccl.ncclCommInitRankConfig)(&mut handle.1, ranks as c_int, id, rank as c_int, &mut config)
-            };
-            // NCCL_COMM_BLOCKING=0 overrules the configuration.
-            while status == Status::IN_PROGRESS {
-                std::thread::sleep(POLL);
-                status = handle.status();
-            }
-            Ok(if status == Status::SUCCESS { Ok(handle) } else { Err(status) })
-        };
-        oxcl_core::spawn("oxcl-nccl-init", move || _ = sender.send(make())).map_err(own_fault)?;
-
-        let start = Instant::now();
-        let handle = loop {
-            match made.recv_timeout(INTERRUPT_INTERVAL) {
-                Ok(made) => {
-                    break made
-                        .map_err(own_fault)?
-                        .map_err(|status| blame_in_the_end(context, nccl, "set-up", status))?;
-                }
-                Err(RecvTimeoutError::Timeout) if start.elapsed() < patience.timeout => {}
-                Err(_) => return Err(Cause::Late { ranks: other_ranks(context), waited: patience.timeout }),
-            }
-            context.health.check()?;
-            patience.check_interrupt(rank)?;
-        };
+    /// Has the timeline watch `handle`, and end it with itself.
+    pub fn open(handle: Handle, timeline: &Timeline) -> Arc<Self> {
         let session = Arc::new_cyclic(|this| Self {
-            nccl,
-            context: context.clone(),
+            nccl: handle.0,
+            context: timeline.context().clone(),
             this: this.clone(),
             state: Mutex::new(State { handle: Some(handle), ..State::default() }),
             call_ended: Condvar::new(),
@@ -157,33 +174,36 @@ impl Session {
         });
         timeline.watch(session.clone());
         timeline.keep(Ending(session.clone()));
-        Ok(session)
+        session
     }
 
-    /// Lets `enqueue` use the communicator, and returns when NCCL has put its work on the stream.
-    pub fn call(
-        &self,
-        what: &str,
-        enqueue: impl FnOnce(&Nccl, Comm) -> Result<(), Status>,
-    ) -> Result<(), Cause> {
+    /// Lets `call` use the communicator, and gives its status once NCCL has finished with it on the host.
+    #[inline]
+    pub fn call(&self, call: impl FnOnce(&Nccl, Comm) -> Status) -> Result<Status, Cause> {
         let ended = || Cause::broken(self.context.rank(), "its NCCL communicator was aborted");
         let mut state = lock(&self.state);
         let comm = state.handle.as_ref().ok_or_else(ended)?.1;
         state.in_call = true;
         drop(state);
-        let mut status = enqueue(self.nccl, comm).err();
-        lock(&self.state).in_call = false;
-        self.call_ended.notify_all();
-        while matches!(status, None | Some(Status::IN_PROGRESS)) {
-            status = Some(lock(&self.state).handle.as_ref().ok_or_else(ended)?.status());
-            if status == Some(Status::IN_PROGRESS) {
-                std::thread::sleep(POLL);
-            }
+        let mut status = call(self.nccl, comm);
+        let mut state = lock(&self.state);
+        state.in_call = false;
+        // Waking is a system call even if nobody waits.
+        if state.aborter.is_some() {
+            self.call_ended.notify_all();
         }
-        match status.filter(|&status| status != Status::SUCCESS) {
-            Some(status) => Err(blame_in_the_end(&self.context, self.nccl, what, status)),
-            None => Ok(()),
+        drop(state);
+        while status == Status::IN_PROGRESS {
+            std::thread::sleep(POLL);
+            status = lock(&self.state).handle.as_ref().ok_or_else(ended)?.status();
         }
+        Ok(status)
+    }
+
+    /// Why the communicator fails, now that NCCL has answered `what` with `status`.
+    #[cold]
+    pub fn blame(&self, what: &str, status: Status) -> Cause {
+        blame_in_the_end(&self.context, self.nccl, what, status)
     }
 }
 
@@ -201,9 +221,13 @@ impl Watched for Session {
         }
     }
 
-    /// NCCL does not tell which of them it waits for.
+    /// NCCL does not tell which rank a collective waits for.
     fn awaited(&self, call: &Signature) -> Option<Vec<usize>> {
-        Some(if call.backend == Backend::Nccl { other_ranks(&self.context) } else { Vec::new() })
+        Some(match call.kind {
+            _ if call.backend != Backend::Nccl => Vec::new(),
+            CallKind::Send | CallKind::Recv if call.root != Signature::ANY_RANK => vec![call.root as usize],
+            _ => other_ranks(&self.context),
+        })
     }
 
     fn release(&self) {
