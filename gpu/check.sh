@@ -28,6 +28,11 @@ build_tests() {
   build "$1/gpu" test --no-run -p oxcl --test gpu
 }
 
+fake_nccl() {
+  g++ -std=c++20 -shared -fPIC "$root/gpu/fake_nccl.cpp" -L"$folder/emulated" -l:libcuda.so.1 \
+    -o "$folder/emulated/$1" "${@:2}"
+}
+
 folder=$target/gpu-check
 case ${1:-} in
   -h | --help)
@@ -49,8 +54,9 @@ case ${1:-} in
     mkdir -p "$folder/emulated"
     g++ -std=c++20 -O2 -ffp-contract=off -fno-strict-aliasing -shared -fPIC -pthread \
       "$root/gpu/emulated_driver.cpp" -o "$folder/emulated/libcuda.so.1"
-    g++ -std=c++20 -O1 -shared -fPIC "$root/gpu/fake_nccl.cpp" -L"$folder/emulated" -l:libcuda.so.1 \
-      -o "$folder/emulated/fake_nccl.so"
+    fake_nccl fake_nccl.so
+    fake_nccl fake_nccl_old.so -DOLD_RELEASE
+    fake_nccl fake_stand_in.so -DSTAND_IN -Wl,-soname,libnccl.so.2
     export TEST_FAKE_NCCL=$folder/emulated/fake_nccl.so
     export LD_LIBRARY_PATH=$folder/emulated${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}
     ;;
