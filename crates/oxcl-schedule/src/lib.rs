@@ -18,7 +18,7 @@ mod topology;
 
 pub use algorithms::{Pattern, build, keeps_order, supports};
 pub use check::{Flaw, Problem, Proof, check};
-pub use cost::{Fabric, Prediction, choose, simulate};
+pub use cost::{Fabric, Prediction, choose, ranking, simulate};
 pub use layout::{Layout, Span};
 pub use schedule::{Action, Bounds, Form, Operand, Place, Round, Schedule, Send, Source, Step};
 pub use topology::Topology;

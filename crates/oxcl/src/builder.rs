@@ -164,6 +164,8 @@ impl Builder {
         let started = Instant::now();
         let (config, refusal) = self.configure()?;
         let refusal = refusal.or_else(|| oxcl_cuda::Device::open(self.device?).err());
+        let setup = crate::tuning::Setup::load(&config);
+        let refusal = refusal.or(setup.as_ref().err().cloned());
         let own_first = |error| refusal.clone().unwrap_or(error);
         let launch = self.launch().map_err(own_first)?;
         let (rank, world_size) = (launch.rank, launch.world_size);
@@ -196,7 +198,8 @@ impl Builder {
         let place_on_host = || cards[..rank].iter().filter(|card| card.host() == cards[rank].host()).count();
         let local_rank = self.local_rank.or(launch.local_rank).unwrap_or_else(place_on_host);
         let peers = Peers::new(listener, rank, cards, key, &config)?;
-        Communicator::new(peers, config, Origin { store, local_rank, first_seq: self.first_seq })
+        Communicator::new(peers, config, Origin { store, local_rank, first_seq: self.first_seq })?
+            .tuned(setup?)
     }
 
     /// The settings, and the first that was refused. That one has its default, so that the others can be told.

@@ -1,19 +1,19 @@
-//! Chooses each call's algorithm and protocol, and keeps the schedules that it has built.
-//!
-//! A choice rests only on facts that all ranks share, so they choose alike.
+//! Turns the tuning policy's decisions into routes, and keeps the schedules and routes that it has made.
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex, Once};
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex};
 
 use oxcl_core::{lock, settings};
 use oxcl_engine::{Context, Plan};
-use oxcl_schedule::{Fabric, Pattern};
+use oxcl_schedule::Pattern;
+use oxcl_tune::{Choice, Explanation, Policy, Query, Site, size_class};
+use tracing::Level;
 
 use crate::call::Request;
-use crate::{Algorithm, Backend, CallKind, Error, OpKind, Protocol, Result, Signature};
+use crate::{Algorithm, Backend, CallKind, Error, Protocol, Result, Signature};
 
-/// Up to this many bytes, a flag in every cache line is quicker than a buffer.
-const LOW_LATENCY_BYTES: usize = 256;
 /// Rooted calls have a schedule per root. Past this many, the cache starts again.
 const MOST_PLANS: usize = 1024;
 
@@ -21,9 +21,10 @@ const MOST_PLANS: usize = 1024;
 #[derive(Debug, Clone)]
 pub(crate) struct Route {
     pub plan: Arc<Plan>,
-    /// Whether the user named any of the choices.
+    /// Whether the user asked for something that only `native` can do.
     pub is_named: bool,
     /// The backend that a hint sends this kind of call to. It is never `nccl` for host buffers.
+    /// A call that names its own has none.
     pub backend: Option<Backend>,
     algorithm: Algorithm,
     protocol: Protocol,
@@ -37,17 +38,16 @@ impl Route {
         let mut signature = request.signature;
         (signature.algorithm, signature.protocol, signature.channels) =
             (Some(self.algorithm), self.protocol, self.channels);
+        signature.backend = self.backend.unwrap_or(signature.backend);
         signature
     }
 }
 
 pub(crate) struct Planner {
     context: Arc<Context>,
-    algorithm: Option<Algorithm>,
-    protocol: Option<Protocol>,
-    channels: Option<usize>,
-    any_order: bool,
-    pat_average: bool,
+    policy: Mutex<Arc<Policy>>,
+    /// The place in [`Backend::ALL`] of the backend for sends and receives, which take no turn and no lock.
+    transfer_backend: AtomicUsize,
     crowded: bool,
     plans: Mutex<HashMap<Pattern, Arc<Plan>>>,
 }
@@ -56,25 +56,48 @@ fn pattern(call: &Signature, algorithm: Algorithm) -> Pattern {
     Pattern { kind: call.kind, algorithm, root: call.root, pairwise: call.is_pairwise() }
 }
 
-/// Sizes are told apart only by their power of two, so that few choices need remembering.
-#[inline]
-fn size_class(bytes: usize) -> u32 {
-    usize::BITS - bytes.saturating_sub(1).leading_zeros()
-}
-
 impl Planner {
+    /// A planner that has the communicator's settings, and no rules yet.
     pub fn new(context: Arc<Context>) -> Self {
-        let (config, peers) = (&context.config, &context.peers);
-        Self {
-            algorithm: config.get(&settings::ALGORITHM),
-            protocol: config.get(&settings::PROTOCOL),
-            channels: config.get(&settings::CHANNELS),
-            any_order: config.get(&settings::ANY_ORDER),
-            pat_average: config.get(&settings::PAT_AVERAGE) || config.get(&settings::PAT_AVERAGE_HINT),
-            crowded: (0..peers.size()).any(|rank| peers.is_crowded(rank)),
+        let policy = Arc::new(Policy { config: context.config.clone(), ..Policy::default() });
+        let planner = Self {
+            policy: Mutex::new(policy.clone()),
+            transfer_backend: AtomicUsize::default(),
+            crowded: (0..context.peers.size()).any(|rank| context.peers.is_crowded(rank)),
             plans: Mutex::default(),
             context,
+        };
+        planner.adopt(policy);
+        planner
+    }
+
+    pub fn policy(&self) -> Arc<Policy> {
+        lock(&self.policy).clone()
+    }
+
+    /// Whoever has remembered routes must then forget them.
+    pub fn adopt(&self, policy: Arc<Policy>) {
+        let hinted = policy.hinted_backend(&Query::new(CallKind::Send, 0).device(true));
+        self.transfer_backend.store(hinted.map_or(usize::MAX, |(backend, _)| backend as usize), Relaxed);
+        *lock(&self.policy) = policy;
+    }
+
+    /// The backend that a hint sends this kind of call to, sends and receives included.
+    #[inline]
+    pub fn backend(&self, call: &Signature) -> Option<Backend> {
+        if !matches!(call.kind, CallKind::Send | CallKind::Recv) {
+            return self.policy().hinted_backend(&self.query(call, 0)).map(|(backend, _)| backend);
         }
+        let hinted = Backend::ALL.get(self.transfer_backend.load(Relaxed)).copied();
+        hinted.filter(|&backend| call.device || backend != Backend::Nccl)
+    }
+
+    fn query(&self, call: &Signature, bytes: usize) -> Query {
+        let topology = &self.context.topology;
+        let mut query = Query::new(call.kind, bytes).ranks(topology.ranks(), topology.hosts().len());
+        (query.dtype, query.op) = (call.dtype, call.op);
+        (query.device, query.pairwise) = (call.device, call.is_pairwise());
+        query
     }
 
     /// Refuses an algorithm that the call names and that cannot do it.
@@ -92,112 +115,104 @@ impl Planner {
         }
     }
 
-    /// The backend that a hint sends this kind of call to, sends and receives included.
-    pub fn backend(&self, call: &Signature) -> Option<Backend> {
-        let setting = match call.kind {
-            CallKind::AllReduce => &settings::ALL_REDUCE_BACKEND,
-            CallKind::Broadcast => &settings::BROADCAST_BACKEND,
-            CallKind::Reduce => &settings::REDUCE_BACKEND,
-            CallKind::AllGather => &settings::ALL_GATHER_BACKEND,
-            CallKind::ReduceScatter => &settings::REDUCE_SCATTER_BACKEND,
-            CallKind::AllToAll => &settings::ALL_TO_ALL_BACKEND,
-            CallKind::Gather => &settings::GATHER_BACKEND,
-            CallKind::Scatter => &settings::SCATTER_BACKEND,
-            CallKind::Barrier => &settings::BARRIER_BACKEND,
-            _ => &settings::SEND_RECV_BACKEND,
-        };
-        self.context.config.get(setting).filter(|&backend| call.device || backend != Backend::Nccl)
-    }
-
     fn supports(&self, call: &Signature, algorithm: Algorithm) -> bool {
         oxcl_schedule::supports(pattern(call, algorithm), &self.context.topology)
     }
 
-    fn named(&self, request: &Request<'_>) -> Option<Algorithm> {
-        let call = &request.signature;
-        let averages = call.kind == CallKind::ReduceScatter && call.op == Some(OpKind::Avg);
-        (request.spec.options.algorithm)
-            .or((self.pat_average && averages).then_some(Algorithm::Pat))
-            .or(self.algorithm.filter(|&algorithm| self.supports(call, algorithm)))
-    }
-
-    fn choose(&self, request: &Request<'_>) -> Algorithm {
-        let (call, topology) = (&request.signature, &self.context.topology);
-        let order_matters = call.op.is_some_and(|op| op.depends_on_order(call.dtype));
-        let Some(algorithm) = self.named(request) else {
-            // Whether ranks share a GPU is not known before the first device call, so assume dear meetings.
-            let crowded = self.crowded || call.device;
-            let fabric = Fabric {
-                device: call.device,
-                shared_memory: self.context.peers.uses_shared_memory(),
-                // How many share a core scales all algorithms much alike, so it need not be known.
-                crowding: if crowded { 2 } else { 1 },
-            };
-            let bytes = 1 << size_class(request.bytes).min(usize::BITS - 2);
-            let need_order = order_matters && !self.any_order;
-            return oxcl_schedule::choose(
-                call.kind,
-                call.is_pairwise(),
-                bytes,
-                call.dtype,
-                need_order,
-                topology,
-                fabric,
-            );
-        };
-        if order_matters && !oxcl_schedule::keeps_order(pattern(call, algorithm), topology) {
-            static ONCE: Once = Once::new();
-            ONCE.call_once(|| {
-                tracing::warn!("{algorithm} was asked for, and does not add floats in the fixed order")
-            });
-        }
-        algorithm
+    pub fn site(&self) -> Site<'_> {
+        let shared_memory = self.context.peers.uses_shared_memory();
+        Site { topology: &self.context.topology, shared_memory, crowded: self.crowded }
     }
 
     /// The route of a request that has passed [`Planner::check`].
+    #[inline(never)]
     pub fn route(&self, request: &Request<'_>) -> Route {
-        let (algorithm, options) = (self.choose(request), &request.spec.options);
-        let small = request.bytes <= LOW_LATENCY_BYTES && !request.signature.is_pairwise();
-        let protocol = options.protocol.or(self.protocol);
-        let protocol = protocol.unwrap_or(if small { Protocol::LowLatency } else { Protocol::Simple });
-        let mut plans = lock(&self.plans);
+        let (call, options) = (&request.signature, &request.spec.options);
+        let mut query = self.query(call, request.bytes);
+        (query.grouped, query.registered) = (options.grouped.max(1) as usize, options.registered);
+        let (policy, given) =
+            (self.policy(), Choice::new(options.algorithm, options.protocol, options.channels));
+        let mut decision = policy.decide(&query, given, &self.site(), tracing::enabled!(Level::TRACE));
+        if options.backend.is_some() {
+            (decision.backend, decision.reasons.backend) =
+                (options.backend, "the call's own option".to_owned());
+        }
+        log(&query, &decision);
+        if !decision.keeps_order && !policy.config.get(&settings::ANY_ORDER) {
+            let algorithm = decision.algorithm;
+            settings::warn_once(format!(
+                "{algorithm} was asked for, and does not add floats in the fixed order"
+            ));
+        }
+        Route {
+            plan: self.plan(pattern(call, decision.algorithm)),
+            is_named: decision.needs_native,
+            backend: policy
+                .hinted_backend(&query)
+                .map(|(backend, _)| backend)
+                .filter(|_| options.backend.is_none()),
+            algorithm: decision.algorithm,
+            protocol: decision.protocol,
+            channels: decision.channels.unwrap_or(0) as u16,
+        }
+    }
+
+    fn plan(&self, pattern: Pattern) -> Arc<Plan> {
+        let (context, mut plans) = (&self.context, lock(&self.plans));
         if plans.len() >= MOST_PLANS {
             plans.clear();
         }
-        let plan = plans.entry(pattern(&request.signature, algorithm)).or_insert_with_key(|&pattern| {
-            let schedule = oxcl_schedule::build(pattern, &self.context.topology, self.context.rank());
-            Arc::new(Plan::new(schedule.expect("only algorithms that support a call are chosen")))
-        });
-        Route {
-            plan: plan.clone(),
-            is_named: self.named(request).is_some()
-                || options.protocol.is_some()
-                || options.channels.is_some(),
-            backend: self.backend(&request.signature),
-            algorithm,
-            protocol,
-            channels: options.channels.or(self.channels).unwrap_or(0) as u16,
-        }
+        let make = || {
+            let schedule = oxcl_schedule::build(pattern, &context.topology, context.rank());
+            let mut schedule = schedule.expect("only algorithms that support a call are chosen");
+            if let Some(bytes) = context.config.get(&settings::BUFFER_SIZE) {
+                schedule.longest_message = bytes;
+            }
+            Arc::new(Plan::new(schedule))
+        };
+        plans.entry(pattern).or_insert_with(make).clone()
+    }
+}
+
+fn log(Query { kind, bytes, .. }: &Query, decision: &Explanation) {
+    let parts = || decision.parts().map(|(part, value, why)| format!("{part} {value} ({why})")).join(", ");
+    tracing::info!("{kind} of {bytes} bytes: {}", parts());
+    for what in &decision.passed_over {
+        tracing::trace!("{kind} of {bytes} bytes: passed over {what}");
     }
 }
 
 /// The routes of recent calls, so that a call like an earlier one takes no lock and no choice.
-pub(crate) struct RecentRoutes([Option<([u64; 2], Route)>; 64]);
+pub(crate) struct RecentRoutes {
+    slots: [Option<([u64; 3], Route)>; 64],
+    /// See [`Policy::cuts`].
+    cuts: Option<Vec<u64>>,
+}
 
 impl RecentRoutes {
     pub fn new() -> Self {
-        Self(std::array::from_fn(|_| None))
+        Self::under(&Policy::default())
+    }
+
+    pub fn under(policy: &Policy) -> Self {
+        Self { slots: std::array::from_fn(|_| None), cuts: policy.cuts() }
     }
 
     #[inline]
     pub fn get(&mut self, planner: &Planner, request: &Request<'_>) -> &Route {
-        let options = &request.spec.options;
-        let choices = u64::from(size_class(request.bytes))
-            | options.algorithm.map_or(0, |algorithm| algorithm as u64 + 1) << 8
-            | options.protocol.map_or(0, |protocol| protocol as u64 + 1) << 16
-            | (options.channels.unwrap_or(0) as u64) << 24;
-        let key = [request.signature.to_words()[2], choices];
-        let slot = &mut self.0[(key.into_iter().fold(0, oxcl_core::mix) >> 58) as usize];
+        let (options, bytes) = (&request.spec.options, request.bytes as u64);
+        // Neither term falls as the size grows, so sizes with one sum share their class and their rules.
+        let band = self.cuts.as_ref().map_or(bytes, |cuts| {
+            u64::from(size_class(request.bytes)) + cuts.partition_point(|&cut| cut <= bytes) as u64
+        });
+        let choices = u64::from(options.registered)
+            | u64::from(options.backend.is_some()) << 1
+            | options.algorithm.map_or(0, |algorithm| algorithm as u64 + 1) << 2
+            | options.protocol.map_or(0, |protocol| protocol as u64 + 1) << 8
+            | (options.channels.unwrap_or(0) as u64) << 16
+            | u64::from(options.grouped) << 32;
+        let key = [request.signature.to_words()[2], choices, band];
+        let slot = &mut self.slots[(key.into_iter().fold(0, oxcl_core::mix) >> 58) as usize];
         slot.take_if(|(known, _)| *known != key);
         &slot.get_or_insert_with(|| (key, planner.route(request))).1
     }

@@ -14,12 +14,13 @@ const SLOT_BITS: u32 = 6;
 pub(crate) struct Key([u64; 4]);
 
 impl Key {
-    /// `None` for the calls that are not remembered: sends, receives, uneven calls and device calls.
+    /// `None` for the calls that are not remembered: sends, receives, and uneven, grouped and device calls.
     #[inline(always)]
     pub fn of(spec: &Spec, [input, output]: &[RawBuffer; 2]) -> Option<Self> {
         let options = &spec.options;
         let on_host = matches!((input.memory, output.memory), (Memory::Host, Memory::Host));
-        if !on_host || spec.parts.is_some() || matches!(spec.kind, CallKind::Send | CallKind::Recv) {
+        let is_plain = on_host && spec.parts.is_none() && options.grouped <= 1;
+        if !is_plain || matches!(spec.kind, CallKind::Send | CallKind::Recv) {
             return None;
         }
         let codes = [
@@ -33,7 +34,8 @@ impl Key {
             options.algorithm.map_or(0, |algorithm| algorithm as u8 + 1),
             options.protocol.map_or(0, |protocol| protocol as u8 + 1),
         ];
-        let channels = options.channels.map_or(0, |channels| channels.min(0xfffe) as u64 + 1);
+        let channels = options.channels.map_or(0, |channels| channels.min(0x7ffe) as u64 + 1);
+        let channels = channels << 1 | u64::from(options.registered);
         let choices = codes.into_iter().fold(channels, |word, code| word << 8 | u64::from(code));
         Some(Self([choices, spec.rank.unwrap_or(0) as u64, input.count as u64, output.count as u64]))
     }

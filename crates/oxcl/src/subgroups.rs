@@ -62,7 +62,7 @@ impl Communicator {
 
     /// The settings of a communicator that is made from this one with `hints`.
     pub(crate) fn inherited(&self, hints: &[(String, String)]) -> Result<Config> {
-        let mut config = self.dispatcher.context.config.inherit();
+        let mut config = self.config().inherit();
         hints.iter().try_for_each(|(key, value)| config.hints.set(key, value))?;
         if let Some(backend) = config.get(&settings::BACKEND).filter(|_| !hints.is_empty()) {
             crate::backend::probe(backend, &config)?;
@@ -114,8 +114,8 @@ impl Communicator {
     /// The communicator of `members` that all of them know by `name`, if this rank is one.
     pub(crate) fn derive(&self, members: &[usize], name: &str, config: Config) -> Result<Option<Self>> {
         let (context, origin) = (&self.dispatcher.context, &self.dispatcher.origin);
-        let made =
-            context.peers.subgroup(members, name).map(|peers| Self::new(peers, config, origin.clone()));
+        let make = |peers| Self::new(peers, config, origin.clone())?.tuned_like(self);
+        let made = context.peers.subgroup(members, name).map(make);
         // The other members count on this rank, so they have to hear of it.
         made.transpose().inspect_err(|error| context.health.report(None, Cause::broken(self.rank(), error)))
     }

@@ -119,6 +119,11 @@ impl Spec {
         })
     }
 
+    /// Whether two texts give this setting the same value.
+    pub fn same(&self, one: &str, other: &str) -> bool {
+        (self.normalize)(one) == (self.normalize)(other)
+    }
+
     fn check(&self, name: &str, value: &str) -> Result<()> {
         (self.normalize)(value).map(drop).map_err(|problem| refusal(name, value, problem))
     }

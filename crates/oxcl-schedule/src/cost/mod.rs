@@ -36,8 +36,30 @@ const PREFERENCE: [Algorithm; 7] = [
     Algorithm::Ring,
 ];
 
-/// The cheapest algorithm for a call whose larger buffer has `bytes`, among those that keep the fixed order
-/// if `need_order`. Every rank gets the same answer: it rests on IEEE arithmetic alone, and on no rank or root.
+/// The algorithms that can do a call whose larger buffer has `bytes`, best first, each with its time in
+/// microseconds. Every rank gets the same answer: it rests on IEEE arithmetic alone, and on no rank or root.
+pub fn ranking(
+    kind: CallKind,
+    pairwise: bool,
+    bytes: usize,
+    dtype: DataType,
+    topology: &Topology,
+    fabric: Fabric,
+) -> Vec<(Algorithm, f64)> {
+    let formulas = (topology.ranks() > 1).then(|| Formulas::new(kind, bytes, dtype, topology, fabric));
+    let mut ranking: Vec<(Algorithm, f64)> = Vec::with_capacity(PREFERENCE.len());
+    for algorithm in PREFERENCE {
+        if supports(Pattern { kind, algorithm, root: 0, pairwise }, topology) {
+            let time = formulas.as_ref().map_or(0.0, |formulas| formulas.time(algorithm));
+            // Rounding must not break a tie, and two ranks have nothing to gain from a second round.
+            let beats = |other: &(Algorithm, f64)| time < other.1 * (1.0 - 1e-9) && topology.ranks() > 2;
+            ranking.insert(ranking.iter().position(beats).unwrap_or(ranking.len()), (algorithm, time));
+        }
+    }
+    ranking
+}
+
+/// The first of the [`ranking`], among those that keep the fixed order if `need_order`.
 pub fn choose(
     kind: CallKind,
     pairwise: bool,
@@ -47,23 +69,11 @@ pub fn choose(
     topology: &Topology,
     fabric: Fabric,
 ) -> Algorithm {
-    // Two ranks have nothing to gain from a second round, and pairwise ranks do not agree on `bytes`.
-    if topology.ranks() <= 2 || pairwise {
-        return Algorithm::OneShot;
-    }
-    let formulas = Formulas::new(kind, bytes, dtype, topology, fabric);
-    let mut best = (Algorithm::OneShot, f64::INFINITY);
-    for algorithm in PREFERENCE {
-        let pattern = Pattern { kind, algorithm, root: 0, pairwise };
-        if supports(pattern, topology) && (!need_order || keeps_order(pattern, topology)) {
-            let time = formulas.time(algorithm);
-            // Rounding must not break a tie.
-            if time < best.1 * (1.0 - 1e-9) {
-                best = (algorithm, time);
-            }
-        }
-    }
-    best.0
+    let is_usable = |&algorithm: &Algorithm| {
+        !need_order || keeps_order(Pattern { kind, algorithm, root: 0, pairwise }, topology)
+    };
+    let ranking = ranking(kind, pairwise, bytes, dtype, topology, fabric);
+    ranking.into_iter().map(|(algorithm, _)| algorithm).find(is_usable).unwrap_or(Algorithm::OneShot)
 }
 
 #[cfg(test)]

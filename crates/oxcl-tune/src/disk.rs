@@ -1,0 +1,42 @@
+//! Reads small files, and replaces them atomically.
+
+use std::fs::{self, File};
+use std::hash::{BuildHasher, RandomState};
+use std::io::{self, Read, Write};
+use std::path::Path;
+
+use oxcl_core::{Error, Result};
+
+/// The content of the file at `path`, which errors call a `what`.
+pub(crate) fn read_file(what: &str, path: &Path, most_mib: u64) -> Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    let read = File::open(path).and_then(|file| file.take((most_mib << 20) + 1).read_to_end(&mut bytes));
+    match read.map_err(|error| Error::system(format!("read the {what} {}", path.display()), &error))? {
+        len if len as u64 <= most_mib << 20 => Ok(bytes),
+        _ => {
+            Err(Error::invalid(format!("the {what} {} is past the limit of {most_mib} MiB", path.display())))
+        }
+    }
+}
+
+/// Gives the file at `path` this content. Whatever happens, it holds either the old content or the new.
+pub fn replace_file(path: &Path, content: &[u8]) -> Result<()> {
+    let target = fs::canonicalize(path).unwrap_or_else(|_| path.to_owned());
+    // Ranks on several hosts may write one shared file at once, so a process id would not be unique.
+    let draft = target.with_file_name(format!(".oxcl-{:016x}", RandomState::new().hash_one(path)));
+    let write = || {
+        let old = fs::metadata(&target).ok();
+        if old.as_ref().is_some_and(|old| !old.is_file()) {
+            return Err(io::Error::other("it is not a regular file"));
+        }
+        let mut file = File::create_new(&draft)?;
+        old.map_or(Ok(()), |old| file.set_permissions(old.permissions()))?;
+        file.write_all(content)?;
+        file.sync_all()?;
+        fs::rename(&draft, &target)
+    };
+    write().map_err(|error| {
+        _ = fs::remove_file(&draft);
+        Error::system(format!("write {}", path.display()), &error)
+    })
+}
