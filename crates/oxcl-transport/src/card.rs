@@ -7,6 +7,7 @@ use oxcl_core::{Error, Result, Transport};
 use serde::{Deserialize, Serialize};
 
 use crate::os::{self, Address, Cores, Socket};
+use crate::plugin::{Network, Offer};
 
 /// How to reach one rank, and where it runs.
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -18,6 +19,7 @@ pub struct Card {
     local_name: u128,
     port: u16,
     addresses: Vec<IpAddr>,
+    pub(crate) net: Option<Offer>,
 }
 
 impl Card {
@@ -69,6 +71,7 @@ impl Card {
 #[derive(Debug)]
 pub struct Listener {
     pub(crate) sockets: [Socket; 2],
+    pub(crate) plugin: Option<Network>,
     card: Card,
 }
 
@@ -95,6 +98,7 @@ impl Listener {
         }
         let local_name = u128::from_ne_bytes(os::random()?);
         let local = Socket::listen(&Address::Local(local_name)).map_err(refused)?;
+        let plugin = Network::choose(config, !loopback_only || config.get(&settings::HOST_ID).is_some())?;
         let network = os::network_id();
         let card = Card {
             kernel: digest([os::kernel_id().as_bytes()]),
@@ -105,8 +109,9 @@ impl Listener {
             local_name,
             port: tcp.port().map_err(refused)?,
             addresses,
+            net: plugin.as_ref().map(Network::offer),
         };
-        Ok(Self { sockets: [local, tcp], card })
+        Ok(Self { sockets: [local, tcp], plugin, card })
     }
 
     /// What the other ranks need to know.

@@ -1,7 +1,7 @@
 //! Links between two ranks, and how they come to be.
 //!
-//! A [`Link`] carries framed messages over shared memory or a socket. A process listens once per job
-//! ([`Listener`]); after the ranks have swapped [`Card`]s, any [`Peers`] group among them opens links on first
+//! A [`Link`] carries framed messages over shared memory, a socket or a net plugin. A process listens once
+//! per job ([`Listener`]); after the ranks have swapped [`Card`]s, any [`Peers`] group among them opens links on first
 //! use, each in a [`Lane`] of its own. Nothing here knows what a collective is.
 //!
 //! This crate is internal to oxcl and may change in any release. Use the `oxcl` crate.
@@ -12,6 +12,7 @@ mod links;
 mod os;
 mod pace;
 mod peers;
+mod plugin;
 mod shm;
 mod stream;
 mod switchboard;
@@ -19,9 +20,10 @@ mod switchboard;
 pub use card::{Card, Listener};
 pub use link::{Header, Interest, Link, LinkError, MAX_PAYLOAD, Message};
 pub use links::{Links, sleep};
-pub use os::{Doorbell, Mapping, Socket, random};
+pub use os::{Doorbell, Mapping, Socket, host_name, random};
 pub use pace::Arrivals;
 pub use peers::{Lane, Peers, Port};
+pub use plugin::{Direct, Lease, Progress, Region, Way};
 pub use shm::LOW_LATENCY_PAYLOAD;
 pub use switchboard::Connection;
 

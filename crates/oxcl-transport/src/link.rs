@@ -4,8 +4,8 @@ use std::marker::PhantomData;
 
 use oxcl_core::{Cause, Error, Protocol, Transport};
 
-use crate::Socket;
 use crate::pace::Samples;
+use crate::{Direct, Doorbell, Socket};
 
 /// No link carries a longer message.
 pub const MAX_PAYLOAD: usize = 512 << 10;
@@ -134,6 +134,16 @@ pub trait Link: Send {
 
     /// The socket to sleep on.
     fn socket(&self) -> &Socket;
+
+    /// What signals in the socket's place, if something does.
+    fn doorbell(&self) -> Option<&Doorbell> {
+        None
+    }
+
+    /// Its way to move bytes from buffer to buffer, if it has one.
+    fn direct(&self) -> Option<Direct> {
+        None
+    }
 
     /// Where it notes how fast messages come in, if it does.
     fn pace(&self) -> Option<Samples> {

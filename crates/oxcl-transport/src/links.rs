@@ -94,7 +94,10 @@ pub fn sleep<'a>(
     }
     let mut sockets = PollSet::new(doorbell);
     for (link, interest) in &armed {
-        sockets.add(link.socket(), *interest);
+        match link.doorbell() {
+            Some(doorbell) => sockets.add_doorbell(doorbell),
+            None => sockets.add(link.socket(), *interest),
+        }
     }
     let signalled = sockets.wait(timeout);
     for ((link, _), signalled) in armed.iter_mut().zip(signalled) {

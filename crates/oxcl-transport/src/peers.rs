@@ -8,6 +8,7 @@ use oxcl_core::{Error, Result, Transport};
 
 use crate::card::digest;
 use crate::pace::{Arrivals, Paces};
+use crate::plugin::Fabric;
 use crate::switchboard::{Line, Switchboard};
 use crate::{Card, Connection, Doorbell, LinkError, Listener, MAX_PAYLOAD};
 
@@ -34,7 +35,7 @@ pub enum Lane {
 }
 
 impl Lane {
-    fn is_plain_socket(self) -> bool {
+    pub(crate) fn is_plain_socket(self) -> bool {
         matches!(self, Self::DeviceControl | Self::Watch | Self::WatchAgain(_) | Self::WindowControl)
     }
 
@@ -50,6 +51,13 @@ impl Lane {
             Self::WatchAgain(generation) => 0x300 | u16::from(generation),
         }
     }
+
+    pub(crate) fn from_code(code: u16) -> Option<Self> {
+        let numbered =
+            [Self::Collective, Self::DeviceData, Self::WatchAgain, Self::Window].map(|lane| lane(code as u8));
+        let single = [Self::PointToPoint, Self::DeviceControl, Self::Watch, Self::WindowControl];
+        numbered.into_iter().chain(single).find(|lane| lane.code() == code)
+    }
 }
 
 /// What all groups of one job share in this process.
@@ -59,6 +67,7 @@ struct Job {
     id: u64,
     cards: Vec<Card>,
     transport: Option<Transport>,
+    fabric: Option<Arc<Fabric>>,
     /// Whether the ranks under each kernel outnumber its cores.
     crowded: HashMap<u64, bool>,
 }
@@ -111,9 +120,10 @@ impl Peers {
             return Err(Error::Startup { message, ranks: vec![far] });
         }
         let members = (0..cards.len() as u32).collect();
-        let switchboard = Switchboard::start(listener.sockets, rank as u32, key)?;
+        let fabric = Fabric::agree(listener.plugin, rank, &cards, config)?.map(Arc::new);
+        let switchboard = Switchboard::start(listener.sockets, rank as u32, key, fabric.clone())?;
         let id = digest([&b"group"[..], &key]);
-        let job = Job { switchboard, id, crowded: crowding(&cards), cards, transport };
+        let job = Job { switchboard, id, crowded: crowding(&cards), cards, transport, fabric };
         Ok(Self::group(Arc::new(job), id, rank, members))
     }
 
@@ -124,7 +134,7 @@ impl Peers {
         }
         // A rank's links take the same memory in all, however many neighbours it has.
         let neighbours = hosts.into_values().max().unwrap_or(1) - 1;
-        let shared_payload = (neighbours > 0 && job.transport != Some(Transport::Tcp))
+        let shared_payload = (neighbours > 0 && matches!(job.transport, None | Some(Transport::Shm)))
             .then(|| 1 << ((1 << 20) / neighbours).clamp(8 << 10, 256 << 10).ilog2());
         let ranks = members.iter().copied().zip(0..).collect();
         Self(Arc::new(Group { job, id, rank, members, ranks, shared_payload, paces: Paces::default() }))
@@ -145,6 +155,16 @@ impl Peers {
     /// The same on all members, and different for every group.
     pub fn id(&self) -> u64 {
         self.0.id
+    }
+
+    /// The id of the group of all the job's ranks.
+    pub fn job_id(&self) -> u64 {
+        self.0.job.id
+    }
+
+    /// How many ranks the job started with.
+    pub fn job_size(&self) -> usize {
+        self.0.job.cards.len()
     }
 
     /// Whether [`Peers::subgroup`] made it, so that other members may not have made it yet.
@@ -186,7 +206,22 @@ impl Peers {
 
     /// The longest message that every link in the group carries. All members get the same figure.
     pub fn max_payload(&self) -> usize {
-        self.0.shared_payload.unwrap_or(MAX_PAYLOAD)
+        let between_hosts = self.0.job.fabric.as_ref().map_or(MAX_PAYLOAD, |fabric| fabric.max_payload());
+        self.0.shared_payload.map_or(between_hosts, |shared| shared.min(between_hosts))
+    }
+
+    /// What carries data between this rank and `peer`.
+    pub fn transport_to(&self, peer: usize) -> Transport {
+        match &self.0.job.fabric {
+            _ if self.shares_memory_with(peer) => Transport::Shm,
+            Some(fabric) if fabric.carries(Lane::PointToPoint, self.0.members[peer]) => Transport::Plugin,
+            _ => Transport::Tcp,
+        }
+    }
+
+    /// Whether the job's net plugin, on every rank, leaves what it receives for a GPU in a bounce buffer.
+    pub fn plugin_unpacks(&self) -> bool {
+        self.0.job.fabric.as_ref().is_some_and(|fabric| fabric.unpacks())
     }
 
     /// Whether `rank` runs where the job has more ranks than cores.

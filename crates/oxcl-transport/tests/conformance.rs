@@ -1,4 +1,4 @@
-//! What every kind of link must do, run over real sockets and real shared memory.
+//! What every kind of link must do, run over real sockets, real shared memory and the example plugin.
 
 use std::io::Write;
 use std::sync::Arc;
@@ -8,12 +8,14 @@ use oxcl_core::settings::{Config, Hints};
 use oxcl_core::{Protocol, Transport};
 use oxcl_transport::{Doorbell, Lane, Link, LinkError, Links, Listener, Peers, sleep};
 
-const KINDS: [Transport; 2] = [Transport::Shm, Transport::Tcp];
+const KINDS: [Transport; 3] = [Transport::Shm, Transport::Tcp, Transport::Plugin];
 const PATIENCE: Duration = Duration::from_secs(60);
 
 fn job(transport: Transport, keys: &[u8]) -> Vec<Peers> {
     let mut hints = Hints::default();
     hints.set("transport", transport.name()).unwrap();
+    let example = std::env::current_exe().unwrap().with_file_name("liboxcl_net_example.so");
+    hints.set("net_plugin", example.to_str().unwrap()).unwrap();
     let config = Config::capture(&hints).unwrap();
     let listeners: Vec<_> = keys.iter().map(|_| Listener::bind(&config, true, None).unwrap()).collect();
     let cards: Vec<_> = listeners.iter().map(|listener| listener.card().clone()).collect();

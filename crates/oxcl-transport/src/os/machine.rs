@@ -13,7 +13,8 @@ pub(crate) fn kernel_id() -> String {
     }
 }
 
-pub(crate) fn host_name() -> String {
+/// The name that this host has for itself.
+pub fn host_name() -> String {
     rustix::system::uname().nodename().to_string_lossy().into_owned()
 }
 
@@ -45,4 +46,8 @@ impl Cores {
         }
         Self { mask, quota: (usable < allowed.len()).then_some(usable) }
     }
+}
+
+pub(crate) fn page_size() -> u64 {
+    rustix::param::page_size() as u64
 }

@@ -5,7 +5,8 @@ mod memory;
 mod poll;
 mod socket;
 
-pub(crate) use machine::{Cores, host_name, kernel_id, network_id};
+pub use machine::host_name;
+pub(crate) use machine::{Cores, kernel_id, network_id, page_size};
 pub use memory::Mapping;
 pub use poll::Doorbell;
 pub(crate) use poll::PollSet;

@@ -25,6 +25,11 @@ impl Doorbell {
     pub fn ring(&self) {
         _ = rustix::io::write(&self.0, &1u64.to_ne_bytes());
     }
+
+    /// Forgets the rings so far.
+    pub(crate) fn clear(&self) {
+        _ = rustix::io::read(&self.0, &mut [0; 8]);
+    }
 }
 
 /// The sockets of one sleep.
@@ -45,6 +50,11 @@ impl<'a> PollSet<'a> {
         self.fds.push(PollFd::new(socket, flags));
     }
 
+    /// Adds one more doorbell, which counts as a socket. Its ring is left for its owner to clear.
+    pub fn add_doorbell(&mut self, doorbell: &'a Doorbell) {
+        self.fds.push(PollFd::new(&doorbell.0, PollFlags::IN));
+    }
+
     /// Sleeps, and says for each socket whether it is ready. A signal may end the sleep early.
     pub fn wait(mut self, timeout: Duration) -> smallvec::SmallVec<[bool; 32]> {
         match event::poll(&mut self.fds, Timespec::try_from(timeout).ok().as_ref()) {
@@ -56,7 +66,7 @@ impl<'a> PollSet<'a> {
             }
         }
         if !self.fds[0].revents().is_empty() {
-            _ = rustix::io::read(&self.doorbell.0, &mut [0; 8]);
+            self.doorbell.clear();
         }
         self.fds[1..].iter().map(|fd| !fd.revents().is_empty()).collect()
     }

@@ -78,6 +78,6 @@ impl Answer {
     /// Gives the verdict. If the caller is gone by now, the link finds out.
     pub fn conclude(self, verdict: Verdict, region: Option<Region>) -> Connection {
         _ = self.greeting.write(&[verdict as u8], None);
-        Connection { socket: self.greeting.socket, region }
+        Connection::new(self.greeting.socket, region)
     }
 }

@@ -154,7 +154,7 @@ impl Dial {
         let Attempt { address, greeting, stage, .. } = self.attempts.swap_remove(at);
         match (verdict, stage) {
             (Verdict::Keep, Stage::AwaitingVerdict(region)) => {
-                Ok(Outcome::Done(Ok(Connection { socket: greeting.socket, region })))
+                Ok(Outcome::Done(Ok(Connection::new(greeting.socket, region))))
             }
             (Verdict::Crossed, _) => {
                 *self = Self::new(self.hello, vec![address]);

@@ -19,9 +19,10 @@ use self::answer::{Answer, Progress};
 use self::dial::{Dial, Outcome};
 use self::handshake::{Hello, Key, Verdict};
 use crate::os::{Address, PollSet};
+use crate::plugin::Fabric;
 use crate::shm::{Region, ShmLink};
 use crate::stream::StreamLink;
-use crate::{Doorbell, Interest, Link, LinkError, Socket};
+use crate::{Doorbell, Interest, Lane, Link, LinkError, Socket};
 
 /// Callers that have not shown the job's key. Past this many, the oldest is dropped.
 const MOST_STRANGERS: usize = 256;
@@ -34,24 +35,44 @@ const RETIRED_GROUPS: usize = 1024;
 const ACCEPT_PAUSE: Duration = Duration::from_millis(50);
 
 /// An authenticated connection to a peer.
-#[derive(Debug)]
-pub struct Connection {
-    socket: Socket,
-    region: Option<Region>,
+pub struct Connection(Medium);
+
+enum Medium {
+    /// With the shared memory that came over it, if any did.
+    Socket(Socket, Option<Region>),
+    Plugin(Box<dyn Link>),
 }
 
 impl Connection {
-    /// A link over shared memory if the two ranks set some up, else over the socket.
-    pub fn into_link(self) -> Box<dyn Link> {
-        match self.region {
-            Some(region) => Box::new(ShmLink::new(region, self.socket)),
-            None => Box::new(StreamLink::new(self.socket)),
+    fn new(socket: Socket, region: Option<Region>) -> Self {
+        Self(Medium::Socket(socket, region))
+    }
+
+    /// Moves to the job's net plugin, if that carries this line. Its set-up starts now, on both ranks.
+    fn over(self, fabric: Option<&Fabric>, line: Line, peer: u32) -> Result<Self, LinkError> {
+        match (self.0, fabric.zip(Lane::from_code(line.lane))) {
+            (Medium::Socket(socket, None), Some((fabric, lane))) if fabric.carries(lane, peer) => {
+                fabric.adopt(socket, lane).map(Medium::Plugin).map(Self)
+            }
+            (medium, _) => Ok(Self(medium)),
         }
     }
 
-    /// The bare socket, for lanes that have a protocol of their own.
+    /// A link over whatever the two ranks set up.
+    pub fn into_link(self) -> Box<dyn Link> {
+        match self.0 {
+            Medium::Socket(socket, Some(region)) => Box::new(ShmLink::new(region, socket)),
+            Medium::Socket(socket, None) => Box::new(StreamLink::new(socket)),
+            Medium::Plugin(link) => link,
+        }
+    }
+
+    /// The bare socket of a lane that is always a plain socket.
     pub fn into_socket(self) -> Socket {
-        self.socket
+        match self.0 {
+            Medium::Socket(socket, _) => socket,
+            Medium::Plugin(_) => unreachable!("a plugin carries no lane of plain sockets"),
+        }
     }
 }
 
@@ -111,11 +132,17 @@ pub(crate) struct Switchboard {
 }
 
 impl Switchboard {
-    pub fn start(listeners: [Socket; 2], rank: u32, key: [u8; 32]) -> Result<Self> {
+    pub fn start(
+        listeners: [Socket; 2],
+        rank: u32,
+        key: [u8; 32],
+        fabric: Option<Arc<Fabric>>,
+    ) -> Result<Self> {
         let shared = Arc::new(Shared { rank, state: Mutex::default(), doorbell: Doorbell::new()? });
         let operator = Operator {
             shared: shared.clone(),
             key: Key::new(key),
+            fabric,
             listeners,
             spare: Some(Doorbell::new()?),
             accept_from: Instant::now(),
@@ -169,6 +196,7 @@ impl Drop for Switchboard {
 struct Operator {
     shared: Arc<Shared>,
     key: Key,
+    fabric: Option<Arc<Fabric>>,
     listeners: [Socket; 2],
     /// A descriptor to give up when there is no other, so that a caller can be told and does not wait.
     spare: Option<Doorbell>,
@@ -265,7 +293,9 @@ impl Operator {
                 Progress::Waiting if unwelcome && answer.is_stranger() => {}
                 Progress::Waiting => self.answers.push(answer),
                 Progress::Dropped => {}
-                Progress::Proved(hello, region) => admit(answer, hello, region, state),
+                Progress::Proved(hello, region) => {
+                    admit(answer, hello, region, self.fabric.as_deref(), state)
+                }
             }
         }
     }
@@ -283,7 +313,7 @@ impl Operator {
                 None => {}
                 Some(Outcome::Crossed) => _ = mailbox.status.insert(to, Status::Expected),
                 Some(Outcome::Done(outcome)) => {
-                    mailbox.settle(to, outcome);
+                    mailbox.settle(to, outcome.and_then(|new| new.over(self.fabric.as_deref(), line, to)));
                     return false;
                 }
             }
@@ -292,7 +322,13 @@ impl Operator {
     }
 }
 
-fn admit(answer: Answer, hello: Hello, region: Result<Option<Region>>, state: &mut State) {
+fn admit(
+    answer: Answer,
+    hello: Hello,
+    region: Result<Option<Region>>,
+    fabric: Option<&Fabric>,
+    state: &mut State,
+) {
     if state.retired.contains(&hello.line.group) {
         answer.conclude(Verdict::Retired, None);
         return;
@@ -305,7 +341,8 @@ fn admit(answer: Answer, hello: Hello, region: Result<Option<Region>>, state: &m
     };
     match region {
         _ if ours_stands => _ = answer.conclude(Verdict::Crossed, None),
-        Ok(region) => mailbox.settle(hello.from, Ok(answer.conclude(Verdict::Keep, region))),
+        Ok(region) => mailbox
+            .settle(hello.from, answer.conclude(Verdict::Keep, region).over(fabric, hello.line, hello.from)),
         Err(error) => {
             answer.conclude(Verdict::Unable, None);
             mailbox.settle(hello.from, Err(error.into()));
