@@ -46,7 +46,7 @@ def parse() -> argparse.Namespace:
 
 
 def keep_freed_memory() -> None:
-    """glibc gives the gradients' pages back after each step, and faulting them in again is slow and uneven."""
+    """glibc gives the gradients' pages back after each step. Faulting them in again is slow and uneven."""
     trim_threshold, most_mappings = -1, -4
     if platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL(None)

@@ -17,6 +17,7 @@ __all__ = [
     "Pending",
     "StartupError",
     "UnavailableError",
+    "Window",
     "hints",
     "training",
     "unique_id",
@@ -34,6 +35,7 @@ if TYPE_CHECKING:
     from . import hints, training
     from ._calls import Pending
     from ._communicator import CallRecord, Communicator, unique_id
+    from ._window import Window
     from .errors import Error, FaultError, InvalidArgumentError, StartupError, UnavailableError
 
     __version__: str

@@ -16,7 +16,9 @@ _FORMATS = {"bhilqn": "int", "BHILQNc": "uint", "efd": "float", ("Zf", "Zd", "F"
 _element = functools.cache(_native.Element)
 
 
-def _stream_handle(stream: Any) -> int:
+def stream_handle(stream: Any) -> int | None:
+    if stream is None:
+        return None
     if hasattr(stream, "__cuda_stream__"):
         described = stream.__cuda_stream__
         return int((described() if callable(described) else described)[1])
@@ -48,8 +50,8 @@ def _format_name(code: str, size: int) -> str:
 class Arrays:
     """The arrays of one call. A strided one is replaced by a contiguous copy until `write_back`."""
 
-    def __init__(self, stream: Any) -> None:
-        self.stream = None if stream is None else _stream_handle(stream)
+    def __init__(self, stream: Any, may_copy: bool = True) -> None:
+        self.stream, self._may_copy = stream_handle(stream), may_copy
         self._given = self.stream
         self.on_device = False
         self.copies: list[tuple[Any, Any]] = []
@@ -94,6 +96,8 @@ class Arrays:
         if writes and not writable:
             raise InvalidArgumentError(f"the call writes to a {type(array).__name__} that is read-only")
         if not contiguous:
+            if not self._may_copy:
+                raise InvalidArgumentError(f"the {type(array).__name__} is strided, and must be contiguous")
             if stream is not None and self._given is not None and not _is_current(self._given, array):
                 raise InvalidArgumentError(
                     f"a strided {type(array).__name__} is copied on its library's current stream, so it "

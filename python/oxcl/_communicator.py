@@ -2,11 +2,13 @@
 
 import contextlib
 from collections.abc import Iterable, Mapping
-from typing import Any, NamedTuple, Self
+from typing import Any, Literal, NamedTuple, Self
 
 from . import _exit, _native
 from ._arrays import Arrays
-from ._calls import Calls, Pending, StartedCalls
+from ._calls import Array, Calls, Pending, StartedCalls
+from ._regions import Region
+from ._window import Window, contiguous
 from .errors import Error, InvalidArgumentError
 from .hints import Value, _text
 from .training import Training
@@ -130,6 +132,38 @@ class Communicator(Calls[int | None]):
         the members, and the caller must know that the others are not going on by themselves.
         """
         return self._child(self._core.shrink(None if ranks is None else list(ranks)))
+
+    def allocate_window(
+        self,
+        nbytes: int,
+        *,
+        location: Literal["cpu", "gpu"] | None = None,
+        slots: int | None = None,
+        timeout: float | None = None,
+    ) -> Window:
+        """A window in which this rank's part is `nbytes` zeros. All ranks call this or `create_window`."""
+        return self._window(None, nbytes, location, slots, timeout)
+
+    def create_window(
+        self, array: Array, *, slots: int | None = None, timeout: float | None = None
+    ) -> Window:
+        """A window in which this rank's part is `array`, which peers may write until the window is freed."""
+        return self._window(contiguous(array, True), 0, None, slots, timeout)
+
+    def _window(
+        self,
+        region: Region | None,
+        nbytes: int,
+        location: str | None,
+        slots: int | None,
+        timeout: float | None,
+    ) -> Window:
+        if nbytes < 0:
+            raise InvalidArgumentError(f"a window cannot have {nbytes} bytes")
+        given = {"window_buffer_location": location, "window_signal_bufsize": slots}
+        hints = {key: str(value) for key, value in given.items() if value is not None}
+        with self._ending:
+            return Window(_native.Window(self._core, region, nbytes, hints, timeout), self.rank, self._ending)
 
     def abort(self, reason: str = "the program asked for it") -> None:
         """Fails the communicator, from any thread. Every call that waits raises, here and on the others."""

@@ -52,7 +52,7 @@ impl From<oxcl::Communicator> for Communicator {
 
 impl Communicator {
     #[inline]
-    fn open(&self, py: Python<'_>) -> PyResult<Arc<oxcl::Communicator>> {
+    pub fn open(&self, py: Python<'_>) -> PyResult<Arc<oxcl::Communicator>> {
         let open = lock(&self.open).clone();
         open.ok_or_else(|| raise(py, invalid("the communicator has been closed")))
     }

@@ -13,6 +13,7 @@ mod handle;
 mod process;
 mod region;
 mod store;
+mod window;
 
 #[pyo3::pymodule(gil_used = true)]
 mod _native {
@@ -27,6 +28,7 @@ mod _native {
             clear_hints, clear_training, current_training, get_hint, main, set_field, set_hint, set_job,
             set_step, unique_id,
         },
+        window::Window,
     };
 
     #[pymodule_export]
