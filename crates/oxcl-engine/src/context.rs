@@ -7,11 +7,12 @@ use oxcl_core::settings::Config;
 use oxcl_core::{Result, Signature, lock};
 use oxcl_cuda::Device;
 use oxcl_schedule::Topology;
-use oxcl_trace::{CallRing, Enqueued, Ticks};
+use oxcl_trace::{Enqueued, Recorder};
 use oxcl_transport::{Doorbell, Peers};
 
 use crate::Health;
 use crate::device::Board;
+use crate::trace::Trace;
 
 /// What all parts of one communicator share.
 pub struct Context {
@@ -24,14 +25,15 @@ pub struct Context {
     /// Whether it has failed, and why.
     pub health: Health,
     /// Its last collectives.
-    pub collectives: CallRing,
+    pub collectives: Recorder,
     /// Its last sends and receives.
-    pub transfers: CallRing,
+    pub transfers: Recorder,
     recording: Mutex<()>,
     /// Its windows.
     pub windows: crate::window::Registry,
     /// The payload that this rank has sent, in bytes.
     pub bytes_sent: AtomicU64,
+    pub(crate) trace: Arc<Trace>,
     /// From its first device collective on, its GPU and how far that has come.
     pub(crate) gpu: OnceLock<(&'static Device, Board)>,
 }
@@ -39,13 +41,25 @@ pub struct Context {
 impl Context {
     /// The context of a communicator that has made no call yet.
     pub fn new(peers: Peers, config: Config) -> Arc<Self> {
+        let trace = Arc::new(Trace::new(&peers, &config));
+        Self::with_trace(peers, config, trace)
+    }
+
+    /// A context for the same ranks on other links, whose transfers count as this one's.
+    pub(crate) fn twin(&self, peers: Peers) -> Arc<Self> {
+        Self::with_trace(peers, self.config.clone(), self.trace.clone())
+    }
+
+    fn with_trace(peers: Peers, config: Config, trace: Arc<Trace>) -> Arc<Self> {
+        let [collectives, transfers] = [(); 2].map(|()| Recorder::new(peers.size(), trace.slow.clone()));
         Arc::new(Self {
             topology: Topology::from_labels((0..peers.size()).map(|rank| peers.card(rank).host())),
             health: Health::new(peers.rank()),
             peers,
             config,
-            collectives: CallRing::default(),
-            transfers: CallRing::default(),
+            collectives,
+            trace,
+            transfers,
             recording: Mutex::new(()),
             windows: Default::default(),
             bytes_sent: AtomicU64::new(0),
@@ -71,9 +85,9 @@ impl Context {
 
     /// Records a call between two ranks that has just ended. Any thread may.
     pub fn record_transfer(&self, call: Signature, enqueued: Enqueued) {
-        let _alone = lock(&self.recording);
-        self.transfers.begin(call.to_words(), enqueued, enqueued.at);
-        self.transfers.end(Ticks::now());
+        let (_alone, words) = (lock(&self.recording), call.to_words());
+        self.transfers.begin(words, enqueued, enqueued.at);
+        self.transfers.finish(words, enqueued.at);
     }
 
     /// A doorbell that rings when the communicator fails.

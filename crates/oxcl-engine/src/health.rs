@@ -9,6 +9,8 @@ use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use oxcl_core::{Cause, Error, Fault, Signature, lock};
+use oxcl_trace::dump::{Failure, Reason, Shape};
+use oxcl_trace::{Ticks, files};
 use oxcl_transport::Doorbell;
 
 /// The wait for a verdict, which the watchdog ends much sooner. It is counted in naps, so that a rank which
@@ -20,6 +22,9 @@ const NAP: Duration = Duration::from_millis(100);
 struct State {
     /// The first call that failed.
     call: Option<Signature>,
+    since: Option<Ticks>,
+    /// Whether an error has waited for the dump.
+    dumped: bool,
     suspicion: Option<Cause>,
     verdict: Option<Cause>,
     /// Wakes the watchdog, for as long as a verdict can be expected of it.
@@ -73,6 +78,7 @@ impl Health {
     }
 
     fn end_waits(&self, mut state: MutexGuard<'_, State>) {
+        state.since.get_or_insert_with(Ticks::now);
         self.failed.store(true, Release);
         let listeners = std::mem::take(&mut state.listeners);
         drop(state);
@@ -105,6 +111,12 @@ impl Health {
         let suspicion = state.suspicion.clone().unwrap_or(cause);
         let cause = state.verdict.get_or_insert(suspicion).clone();
         let mut fault = Fault::new(self.rank, state.call, cause);
+        let is_first = !std::mem::replace(&mut state.dumped, true);
+        drop(state);
+        // The program may well end on this error, and without running its exit handlers.
+        if is_first {
+            files::write(Reason::Failure);
+        }
         fault.context = Some(oxcl_trace::training::current().to_string()).filter(|text| !text.is_empty());
         Error::Fault(Arc::new(fault))
     }
@@ -137,6 +149,15 @@ impl Health {
         Some((state.call, state.suspicion.clone()?))
     }
 
+    /// The failure so far, for the dump of a communicator of `ranks` ranks.
+    pub(crate) fn failure(&self, ranks: usize) -> Option<Failure> {
+        let state = self.has_failed().then(|| lock(&self.state))?;
+        let cause = state.verdict.as_ref().or(state.suspicion.as_ref())?;
+        let mut failure = Failure::new(cause, ranks, state.since?.unix_ns(), state.verdict.is_some());
+        (failure.call, failure.seq) = state.call.map(|call| (Shape::of(&call, ranks), call.seq)).unzip();
+        Some(failure)
+    }
+
     pub(crate) fn note_loss(&self, cause: Cause) {
         lock(&self.state).loss.get_or_insert_with(|| (cause, Instant::now()));
         self.has_loss.store(true, Release);
@@ -148,5 +169,6 @@ impl Health {
         state.verdict.get_or_insert(verdict);
         self.settled.notify_all();
         self.end_waits(state);
+        files::write_soon(Reason::Failure);
     }
 }

@@ -70,19 +70,32 @@ pub struct Waiter<'a> {
     crowded: bool,
     tries: u32,
     since: Option<Instant>,
+    waited: Duration,
 }
 
 impl<'a> Waiter<'a> {
     /// `crowded` says that spinning would only keep the awaited rank off the core.
     #[inline]
     pub fn new(context: &'a Context, patience: &'a Patience, crowded: bool) -> Self {
-        Self { context, patience, crowded, tries: 0, since: None }
+        Self { context, patience, crowded, tries: 0, since: None, waited: Duration::ZERO }
     }
 
     /// Starts afresh, after some progress.
     #[inline]
     pub fn reset(&mut self) {
         (self.tries, self.since) = (0, None);
+    }
+
+    /// How long this wait had lasted when the clock was last read, if it has been.
+    #[inline]
+    pub fn waited(&self) -> Option<Duration> {
+        self.since.map(|_| self.waited)
+    }
+
+    /// Reads the clock.
+    pub fn catch_up(&mut self) -> Duration {
+        self.waited = self.since.get_or_insert_with(Instant::now).elapsed();
+        self.waited
     }
 
     /// Goes straight to sleeping, for a wait that another thread of this process has to end.
@@ -105,7 +118,7 @@ impl<'a> Waiter<'a> {
 
     #[inline(never)]
     fn pause_longer(&mut self, awaited: impl FnOnce() -> Vec<usize>) -> Result<Option<Duration>, Cause> {
-        let waited = self.since.get_or_insert_with(Instant::now).elapsed();
+        let waited = self.catch_up();
         if self.stay_awake(waited) {
             return Ok(None);
         }

@@ -4,7 +4,7 @@ use std::sync::LazyLock;
 use std::time::{Duration, Instant, SystemTime};
 
 /// A moment, as the processor's cycle counter has it, or in nanoseconds where that counter is not steady.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Ticks(pub(crate) u64);
 
 struct Origin {
@@ -15,8 +15,8 @@ struct Origin {
 }
 
 static ORIGIN: LazyLock<Origin> = LazyLock::new(|| {
-    let steady = counter::is_steady();
-    Origin { instant: Instant::now(), cycles: steady.then(counter::read), time: SystemTime::now() }
+    let (cycles, (instant, time)) = together(counter::read, || (Instant::now(), SystemTime::now()));
+    Origin { instant, time, cycles: counter::is_steady().then_some(cycles) }
 });
 
 #[cfg(target_arch = "x86_64")]
@@ -61,12 +61,47 @@ impl Ticks {
 
     /// In nanoseconds since 1970, as dumps have times.
     pub fn unix_ns(self) -> u64 {
-        Self::calendar()(self.0).duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_nanos() as u64
+        Calendar::now().unix_ns(self)
     }
 
-    /// A function from ticks to times, at the rate that the counter has run so far.
-    pub(crate) fn calendar() -> impl Fn(u64) -> SystemTime {
-        let seconds_per_tick = ORIGIN.instant.elapsed().as_secs_f64() / Self::now().0 as f64;
-        move |ticks| ORIGIN.time + Duration::from_secs_f64(ticks as f64 * seconds_per_tick)
+    /// The ticks from `earlier` to this.
+    #[inline]
+    pub fn since(self, earlier: Self) -> u64 {
+        self.0.saturating_sub(earlier.0)
+    }
+}
+
+/// Two clocks at one moment. The closest of a few tries counts, since the thread may be interrupted in one.
+fn together<T>(ticks: impl Fn() -> u64, other: impl Fn() -> T) -> (u64, T) {
+    let tries = [(); 3].map(|()| (ticks(), other(), ticks()));
+    let best = tries.into_iter().min_by_key(|(before, _, after)| after.wrapping_sub(*before));
+    best.map(|(before, other, after)| (before.midpoint(after), other)).expect("there are three tries")
+}
+
+/// Turns ticks into times, at the rate that the counter has run so far.
+#[derive(Debug, Clone, Copy)]
+pub struct Calendar {
+    pub(crate) nanos_per_tick: f64,
+}
+
+impl Calendar {
+    /// The calendar for all ticks up to now.
+    pub fn now() -> Self {
+        let (ticks, elapsed) = together(|| Ticks::now().0, || ORIGIN.instant.elapsed());
+        Self { nanos_per_tick: elapsed.as_nanos() as f64 / ticks as f64 }
+    }
+
+    /// How long a number of ticks is.
+    pub fn duration(self, ticks: u64) -> Duration {
+        Duration::from_nanos((ticks as f64 * self.nanos_per_tick) as u64)
+    }
+
+    pub(crate) fn time(self, at: Ticks) -> SystemTime {
+        ORIGIN.time + self.duration(at.0)
+    }
+
+    /// In nanoseconds since 1970, as dumps have times.
+    pub fn unix_ns(self, at: Ticks) -> u64 {
+        self.time(at).duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_nanos() as u64
     }
 }

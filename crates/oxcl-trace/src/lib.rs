@@ -4,15 +4,38 @@
 
 mod clock;
 pub mod dump;
+pub mod files;
+pub mod lines;
+pub mod log;
 pub mod mapper;
 pub mod monitor;
 pub mod profile;
+mod recorder;
 mod ring;
+mod roster;
+mod slow;
+pub mod startup;
+mod statistics;
+mod traffic;
 pub mod training;
 
-pub use clock::Ticks;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+
 use oxcl_core::{CallKind, Signature};
-pub use ring::{CallRecord, CallRing, Enqueued};
+
+pub use self::clock::{Calendar, Ticks};
+pub use self::recorder::Recorder;
+pub use self::ring::{CallRecord, CallRing, Enqueued, Entry};
+pub use self::roster::{Listing, Roster};
+pub use self::slow::SlowReporter;
+pub use self::traffic::{Delay, Traffic};
+
+/// Adds to a counter that has one writer, which saves the cost of an atomic addition.
+#[inline]
+fn bump(counter: &AtomicU64, by: u64) {
+    counter.store(counter.load(Relaxed).wrapping_add(by), Relaxed);
+}
 
 /// The size of a call's larger buffer among `ranks` ranks, as nccl-tests counts it; 0 for an uneven call.
 pub fn size_of_call(call: &Signature, ranks: usize) -> u64 {

@@ -8,7 +8,9 @@ use oxcl_core::fork::Maker;
 use oxcl_core::lock;
 
 use crate::dump::{self, Dump, Id, Reason, Statistics, Status};
-use crate::{Ticks, mapper, training};
+use crate::lines::{Batch, Cursor};
+use crate::startup::{self, Identity};
+use crate::{Ticks, files, mapper, training};
 
 /// How many closed communicators are remembered.
 pub const MOST_CLOSED: usize = 32;
@@ -17,6 +19,12 @@ pub const MOST_CLOSED: usize = 32;
 pub trait Source: Send + Sync {
     /// Its state now.
     fn dump(&self) -> dump::Communicator;
+
+    /// Its statistics alone.
+    fn statistics(&self) -> Vec<Statistics>;
+
+    /// The calls that have ended since `cursor`, which it moves on. The `last` batch has unfinished ones too.
+    fn batch(&self, cursor: &mut Cursor, last: bool) -> Batch;
 }
 
 #[derive(Clone)]
@@ -30,6 +38,7 @@ struct Entry {
     id: Id,
     rank: usize,
     maker: Maker,
+    cursor: Arc<Mutex<Cursor>>,
     state: State,
 }
 
@@ -54,14 +63,23 @@ fn entries() -> impl Iterator<Item = Entry> {
 
 /// Adds `rank`'s side of communicator `id`.
 pub fn register(id: Id, rank: usize, source: Weak<dyn Source>) {
-    lock(&ALL).push(Entry { id, rank, maker: Maker::this_process(), state: State::Open(source) });
+    lock(&ALL).push(Entry {
+        id,
+        rank,
+        maker: Maker::this_process(),
+        cursor: Arc::default(),
+        state: State::Open(source),
+    });
 }
 
-/// Keeps `last` in place of the open communicator that it describes.
-pub fn retire(mut last: dump::Communicator) {
+/// Keeps the last state of `source` in its place.
+pub fn retire(source: &dyn Source) {
+    let mut last = source.dump();
     (last.status, last.closed) = (Status::Closed, Some(Ticks::now().unix_ns()));
     let mut all = lock(&ALL);
-    if let Some(entry) = all.iter_mut().find(|entry| (entry.id, entry.rank) == (last.id, last.rank)) {
+    let mut cursor = None;
+    if let Some(entry) = all.iter_mut().rfind(|entry| (entry.id, entry.rank) == (last.id, last.rank)) {
+        cursor = Some(entry.cursor.clone());
         entry.state = State::Closed(Arc::new(last));
     }
     let mut excess = all.iter().filter(|entry| entry.is_closed()).count().saturating_sub(MOST_CLOSED);
@@ -70,6 +88,25 @@ pub fn retire(mut last: dump::Communicator) {
         excess -= usize::from(forgotten);
         !forgotten
     });
+    drop(all);
+    if let Some(cursor) = cursor.filter(|_| files::streams()) {
+        files::stream(source.batch(&mut lock(&cursor), true));
+    }
+    _ = files::write(Reason::Close);
+}
+
+/// The calls that have ended on each open communicator since the last time.
+pub(crate) fn batches(last: bool) -> Vec<Batch> {
+    let batch = |entry: Entry| match &entry.state {
+        State::Open(source) => Some(source.upgrade()?.batch(&mut lock(&entry.cursor), last)),
+        State::Closed(_) => None,
+    };
+    entries().filter_map(batch).collect()
+}
+
+/// Whether any communicator is open.
+pub(crate) fn any_is_open() -> bool {
+    entries().any(|entry| !entry.is_closed())
 }
 
 /// How many communicators are known: the open ones, and the last 32 that were closed.
@@ -84,26 +121,30 @@ pub fn lookup(id: Id) -> Option<dump::Communicator> {
 
 /// The statistics of each known communicator, with its id and this process's rank in it.
 pub fn statistics() -> Vec<(Id, usize, Vec<Statistics>)> {
-    entries().filter_map(|entry| Some((entry.id, entry.rank, entry.dump()?.statistics))).collect()
+    let of = |entry: &Entry| match &entry.state {
+        State::Open(source) => Some(source.upgrade()?.statistics()),
+        State::Closed(last) => Some(last.statistics.clone()),
+    };
+    entries().filter_map(|entry| Some((entry.id, entry.rank, of(&entry)?))).collect()
 }
 
-/// Everything that the process knows.
+/// Everything that the process knows. Any thread may ask, also while a call is stuck.
 pub fn dump_all() -> Dump {
-    let (mapped, communicators) = (mapper::all(), entries().filter_map(|entry| entry.dump()));
-    let communicators: Vec<_> = communicators.collect();
+    let (mapped, Identity { rank, world_size, launch, host }) = (mapper::all(), startup::identity());
+    let communicators = entries().filter_map(|entry| entry.dump()).collect();
     Dump {
         version: dump::VERSION,
         oxcl: env!("CARGO_PKG_VERSION").to_owned(),
         reason: Reason::Request,
-        rank: communicators.first().map_or(0, |first| first.job_rank),
-        world_size: communicators.first().map_or(1, |first| first.job_size),
-        launch: String::new(),
-        host: communicators.first().map_or("", |first| first.host()).to_owned(),
+        rank,
+        world_size,
+        launch,
+        host,
         pid: std::process::id(),
         time: Ticks::now().unix_ns(),
         started: Ticks(0).unix_ns(),
         training: training::current(),
-        startups: Vec::new(),
+        startups: startup::all(),
         communicators,
         buffers: mapped.iter().flat_map(|mapped| mapped.buffers()).collect(),
         one_sided: mapped.iter().flat_map(|mapped| mapped.unfinished()).collect(),

@@ -2,14 +2,15 @@
 //!
 //! Writing takes no lock and no allocation, and readers never hold the writer up.
 
+use std::ops::Range;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU64, fence};
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use oxcl_core::{Backend, Signature};
 
-use crate::Ticks;
 use crate::training::{Mark, Training};
+use crate::{Calendar, Ticks};
 
 /// One call, as this rank made it.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -41,6 +42,26 @@ impl Enqueued {
     pub fn now() -> Self {
         Self { at: Ticks::now(), training: Mark::now() }
     }
+
+    /// The training step then.
+    pub fn step(&self) -> Option<u64> {
+        self.training.0[0].checked_sub(1)
+    }
+}
+
+/// One call, as the ring has it.
+#[derive(Debug, Clone, Copy)]
+pub struct Entry {
+    /// What was called, and how it was run.
+    pub call: Signature,
+    /// When the program made the call.
+    pub enqueued: Enqueued,
+    /// When its turn came.
+    pub started: Ticks,
+    /// When it succeeded, or was queued on its stream.
+    pub ended: Option<Ticks>,
+    /// The rank that it waited for longest, and how long.
+    pub awaited: Option<(usize, Duration)>,
 }
 
 #[derive(Default)]
@@ -54,9 +75,14 @@ struct Slot {
     started: AtomicU64,
     /// Ticks, shifted left past a code for the backend that a call was rerouted to.
     ended: AtomicU64,
+    /// The longest wait, shifted left past the rank that it was for.
+    awaited: AtomicU64,
 }
 
 const BACKEND_BITS: u32 = 3;
+const RANK_BITS: u32 = 24;
+/// Leaves room for waits of 39 hours.
+const WAIT_UNIT_NS: u64 = 128;
 
 /// The ring. Calls are indexed from 0 in the order begun.
 pub struct CallRing {
@@ -99,6 +125,7 @@ impl CallRing {
         slot.training.iter().zip(enqueued.training.0).for_each(|(cell, word)| cell.store(word, Relaxed));
         slot.started.store(started.0, Relaxed);
         slot.ended.store(0, Relaxed);
+        slot.awaited.store(0, Relaxed);
         slot.version.store(index + 1, Release);
         self.begun.store(index + 1, Release);
     }
@@ -108,11 +135,24 @@ impl CallRing {
         self.newest().ended.store(backend as u64 + 1, Relaxed);
     }
 
+    /// Records that the newest call has waited for `rank`, unless it has waited longer for another.
+    pub fn note_wait(&self, rank: usize, waited: Duration) {
+        let units = (waited.as_nanos() as u64 / WAIT_UNIT_NS).min(u64::MAX >> RANK_BITS);
+        let awaited = &self.newest().awaited;
+        awaited.store(awaited.load(Relaxed).max(units << RANK_BITS | rank as u64), Relaxed);
+    }
+
     /// Records the success of the newest call.
     #[inline]
     pub fn end(&self, now: Ticks) {
         let ended = &self.newest().ended;
         ended.store(ended.load(Relaxed) | now.0 << BACKEND_BITS, Relaxed);
+    }
+
+    /// The sequence number of the newest call, for the thread that writes.
+    #[inline]
+    pub fn newest_seq(&self) -> u64 {
+        self.newest().words[0].load(Relaxed)
     }
 
     /// How many calls have begun.
@@ -139,23 +179,43 @@ impl CallRing {
         self.read(index, |slot| slot.ended.load(Relaxed)).is_some_and(|(_, ended)| ended >> BACKEND_BITS == 0)
     }
 
+    /// Call `index`, if it is still here.
+    pub fn entry(&self, index: u64) -> Option<Entry> {
+        let (mut call, [enqueued, started, ended, awaited, step, labels]) = self.read(index, |slot| {
+            [&slot.enqueued, &slot.started, &slot.ended, &slot.awaited, &slot.training[0], &slot.training[1]]
+                .map(|cell| cell.load(Relaxed))
+        })?;
+        if let Some(code) = (ended as usize % (1 << BACKEND_BITS)).checked_sub(1) {
+            call.backend = Backend::ALL[code];
+        }
+        call.algorithm.take_if(|_| call.backend != Backend::Native);
+        let waited = Duration::from_nanos((awaited >> RANK_BITS) * WAIT_UNIT_NS);
+        Some(Entry {
+            call,
+            enqueued: Enqueued { at: Ticks(enqueued), training: Mark([step, labels]) },
+            started: Ticks(started),
+            ended: Some(Ticks(ended >> BACKEND_BITS)).filter(|ticks| ticks.0 > 0),
+            awaited: (!waited.is_zero()).then_some(((awaited % (1 << RANK_BITS)) as usize, waited)),
+        })
+    }
+
+    /// The indices of the calls that are still here.
+    pub fn indices(&self) -> Range<u64> {
+        let begun = self.begun();
+        begun.saturating_sub(Self::CAPACITY as u64)..begun
+    }
+
     /// The calls that are still here, oldest first.
     pub fn recent(&self) -> Vec<CallRecord> {
-        let (time, begun) = (Ticks::calendar(), self.begun());
-        let record = |index| {
-            let (mut call, [enqueued, started, ended, step, labels]) = self.read(index, |slot| {
-                [&slot.enqueued, &slot.started, &slot.ended, &slot.training[0], &slot.training[1]]
-                    .map(|cell| cell.load(Relaxed))
-            })?;
-            if let Some(code) = (ended as usize % (1 << BACKEND_BITS)).checked_sub(1) {
-                call.backend = Backend::ALL[code];
-            }
-            call.algorithm.take_if(|_| call.backend != Backend::Native);
-            let ended = Some(ended >> BACKEND_BITS).filter(|&ticks| ticks > 0).map(&time);
-            let training = Mark([step, labels]).resolve();
-            Some(CallRecord { call, enqueued: time(enqueued), started: time(started), ended, training })
+        let calendar = Calendar::now();
+        let record = |Entry { call, enqueued, started, ended, .. }| CallRecord {
+            call,
+            enqueued: calendar.time(enqueued.at),
+            started: calendar.time(started),
+            ended: ended.map(|ended| calendar.time(ended)),
+            training: enqueued.training.resolve(),
         };
-        (begun.saturating_sub(Self::CAPACITY as u64)..begun).filter_map(record).collect()
+        self.indices().filter_map(|index| self.entry(index)).map(record).collect()
     }
 }
 

@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use oxcl_core::settings::{self, Config, Hints};
 use oxcl_core::{MAX_RANKS, Ranks};
 use oxcl_store::{JoinRequest, Launch, Meeting, Store};
+use oxcl_trace::startup::Joining;
 use oxcl_transport::{Card, Doorbell, Listener, Peers, WIRE_VERSION};
 
 use crate::{Backend, Communicator, Error, Result, Transport, UniqueId};
@@ -156,18 +157,24 @@ impl Builder {
 
     /// Waits for all ranks to join.
     pub fn build(self) -> Result<Communicator> {
-        let comm = self.join()?;
+        let mut joining = None;
+        let comm = self.join(&mut joining);
+        joining.into_iter().for_each(|joining| joining.end(comm.as_ref().err()));
+        let comm = comm?;
         self.device.map_or(Ok(()), |gpu| comm.prepare(gpu)).map(|()| comm)
     }
 
-    fn join(&self) -> Result<Communicator> {
+    fn join(&self, joining: &mut Option<Joining>) -> Result<Communicator> {
         let started = Instant::now();
         let (config, refusal) = self.configure()?;
+        oxcl_trace::log::configure(&config);
         let refusal = refusal.or_else(|| oxcl_cuda::Device::open(self.device?).err());
         let setup = crate::tuning::Setup::load(&config);
         let refusal = refusal.or(setup.as_ref().err().cloned());
+        let launch = self.launch().map_err(|error| refusal.clone().unwrap_or(error))?;
+        *joining = Some(crate::trace::begin_joining(&config, &launch));
+        let refusal = refusal.or(oxcl_trace::files::configure(&config).err());
         let own_first = |error| refusal.clone().unwrap_or(error);
-        let launch = self.launch().map_err(own_first)?;
         let (rank, world_size) = (launch.rank, launch.world_size);
         let timeout = config.get(&settings::TIMEOUT);
         let timeout = if refusal.is_some() { timeout.min(COURTESY) } else { timeout };
@@ -205,6 +212,8 @@ impl Builder {
     /// The settings, and the first that was refused. That one has its default, so that the others can be told.
     fn configure(&self) -> Result<(Config, Option<Error>)> {
         let (mut hints, mut refusal) = (Hints::default(), None);
+        // Joining refuses a name that is too long.
+        _ = self.name.as_ref().map(|name| hints.set(settings::NAME.spec.hint, name));
         for (key, value) in &self.hints {
             refusal = refusal.or(hints.set(key, value).err());
         }

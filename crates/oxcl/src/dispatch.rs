@@ -24,7 +24,7 @@ use crate::queue::{Queue, Ticket};
 use crate::repeats::Key;
 use crate::turn::Runners;
 pub(crate) use crate::turn::Turn;
-use crate::{Backend, CallKind, Cause, Error, Memory, RawBuffer, Result, Status};
+use crate::{Backend, CallKind, Cause, Error, Memory, RawBuffer, Result, Signature, Status};
 
 type Body = Box<dyn FnOnce(&mut Turn<'_>) -> Result<()> + Send>;
 
@@ -150,11 +150,19 @@ impl Dispatcher {
     /// Waits for the calls made so far, and takes the next turn on this thread.
     #[inline(always)]
     pub fn turn(&self, options: &Options) -> Turn<'_> {
-        let mut enqueued = None;
+        self.turn_for(options, || None)
+    }
+
+    /// The same, and dumps show `call` as queued while it waits.
+    #[inline(always)]
+    fn turn_for(&self, options: &Options, call: impl Fn() -> Option<Signature>) -> Turn<'_> {
+        let mut waiting = None;
         let ticket = self.queue.enter(|place| {
-            enqueued.get_or_insert_with(Enqueued::now);
+            waiting
+                .get_or_insert_with(|| (Enqueued::now(), call().map(|call| self.context.list_queued(call))));
             self.look_up(place, options)
         });
+        let enqueued = waiting.map(|(enqueued, _listing)| enqueued);
         Turn::new(self, lock(&self.runners), ticket, self.patience(options), enqueued)
     }
 
@@ -185,8 +193,9 @@ impl Dispatcher {
     }
 
     unsafe fn repeat(&self, key: Key, spec: &Spec, buffers: &[RawBuffer; 2]) -> Result<()> {
+        let call = || self.request(spec, *buffers).ok().map(|request| request.signature);
         // SAFETY: the caller vouches for the buffers.
-        unsafe { self.turn(&spec.options).repeat(&key, spec, buffers) }
+        unsafe { self.turn_for(&spec.options, call).repeat(&key, spec, buffers) }
     }
 
     /// Runs a checked call on this thread.
@@ -195,8 +204,9 @@ impl Dispatcher {
     /// Its buffers are as [`RawBuffer::new`] requires.
     pub unsafe fn run(&self, request: &Request<'_>, planned: Option<&Route>) -> Result<Status> {
         let Some(transfer) = self.as_transfer(request).filter(|_| !request.is_in_stream()) else {
+            let call = || (!request.is_transfer()).then_some(request.signature);
             // SAFETY: the caller vouches for the buffers.
-            return unsafe { self.turn(&request.spec.options).run(request, planned) }
+            return unsafe { self.turn_for(&request.spec.options, call).run(request, planned) }
                 .map(|()| request.status());
         };
         if request.input.memory == Memory::Host {
@@ -235,7 +245,9 @@ impl Dispatcher {
             return unsafe { self.start_transfer(transfer, request.on, done) }.map(|()| None);
         }
         let (spec, buffers, on) = (request.spec.clone(), [request.input, request.output], request.on);
+        let queued = (!request.signature.device).then(|| self.context.list_queued(request.signature));
         let run = move |turn: &mut Turn<'_>| {
+            drop(queued);
             let mut request = turn.dispatcher.request(&spec, buffers)?;
             request.on = on;
             // SAFETY: the caller of `start` vouches for the buffers.

@@ -82,6 +82,7 @@ impl<'a> Group<'a> {
             .iter()
             .map(|(spec, buffers)| dispatcher.admit(spec, *buffers))
             .collect::<Result<_>>()?;
+        let _event = dispatcher.context.profile_group();
         // SAFETY: `self` holds the buffers until this returns.
         if let Some(outcome) = unsafe { dispatcher.run_transfers(&requests) } {
             return outcome;

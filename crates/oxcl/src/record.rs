@@ -1,7 +1,7 @@
 //! Numbers and records a collective, and turns its failure into an error.
 
 use oxcl_engine::Context;
-use oxcl_trace::{Enqueued, Ticks};
+use oxcl_trace::Enqueued;
 
 use crate::turn::Turn;
 use crate::{Cause, Result, Signature};
@@ -18,7 +18,7 @@ pub(crate) fn recorded<T>(
     let now = Enqueued::now();
     context.collectives.begin(words, enqueued.unwrap_or(now), now.at);
     let value = run().map_err(|cause| context.health.fail(Signature::from_words(words), cause))?;
-    context.collectives.end(Ticks::now());
+    context.collectives.finish(words, now.at);
     Ok(value)
 }
 

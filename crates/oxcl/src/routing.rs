@@ -195,6 +195,8 @@ impl Turn<'_> {
         if runner.name() != recorded {
             dispatcher.context.collectives.reroute(runner.name());
         }
+        call.backend = runner.name();
+        let _event = dispatcher.context.profile(|| call, work.input, work.output);
         // SAFETY: the caller vouches for the buffers.
         unsafe { runner.run(&work, request.input.memory, &mut self.done) }
     }

@@ -85,10 +85,12 @@ impl<'a> Turn<'a> {
         let (input, output) = (buffers[0].data, buffers[1].data);
         let arguments = Arguments { seq: *seq, input, output, op: &spec.op, patience: &self.patience };
         *seq += 1;
-        recorded(&self.dispatcher.context, repeat.program.words(arguments.seq), &self.enqueued, || {
+        let context = &*self.dispatcher.context;
+        recorded(context, repeat.program.words(arguments.seq), &self.enqueued, || {
             if spec.kind == CallKind::Barrier {
                 devices.drain(self.patience)?;
             }
+            let _event = context.profile(|| repeat.program.signature(arguments.seq), input, output);
             // SAFETY: the caller vouches for the buffers, and the key says that they have the program's lengths.
             unsafe { host.run_program(&repeat.program, &arguments) }
         })

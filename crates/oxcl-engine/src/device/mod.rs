@@ -58,7 +58,7 @@ fn own_fault(context: &Context) -> impl Fn(Error) -> Cause + Copy + use<> {
 pub fn twin(context: &Arc<Context>, purpose: &str) -> Arc<Context> {
     let everyone: Vec<_> = (0..context.peers.size()).collect();
     let peers = context.peers.subgroup(&everyone, purpose).expect("this rank is one of all ranks");
-    let twin = Context::new(peers, context.config.clone());
+    let twin = context.twin(peers);
     let (from, to) = (Arc::downgrade(context), Arc::downgrade(&twin));
     context.health.on_failure(move || {
         if let (Some(from), Some(to)) = (from.upgrade(), to.upgrade()) {

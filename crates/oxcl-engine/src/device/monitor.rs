@@ -104,6 +104,7 @@ pub(super) fn run(shared: Arc<Shared>) {
         let marks = board.marks();
         if marks != progress.marks {
             (progress, idle_ticks) = (Progress { marks, since: Instant::now() }, 0);
+            shared.context.note_device_progress();
         }
         diagnose(&shared);
         let failed = board.status().failed.load(SeqCst) != 0;

@@ -283,6 +283,7 @@ impl Timeline {
         }
         let number = self.last.as_ref().map_or(1, |(last, _)| last.number + 1);
         let entry = Entry { number, call, timeout, queued: Instant::now(), ends_in_event };
+        let is_timed = shared.context.note_device_call(number, call);
         lock(&shared.state).entries.push_back(entry);
         shared.board.0.get(Board::QUEUED).store(number, SeqCst);
         if shared.parked.load(Relaxed) && shared.parked.swap(false, Relaxed) {
@@ -296,13 +297,17 @@ impl Timeline {
             shared.context.health.report(Some(call), cause.clone());
             shared.board.stop();
         };
-        let outcome = body(&mut queue).inspect_err(fail);
+        // The wait for the call before it is no part of its time.
+        let flushed = if is_timed { queue.flush().map_err(own_fault) } else { Ok(()) };
+        let timer = is_timed.then(|| shared.context.start_timer(number, &call, stream)).flatten();
+        let outcome = flushed.and_then(|()| body(&mut queue)).inspect_err(fail);
         let ended = if ends_in_event {
             shared.events.record(number, stream)
         } else {
             queue.ops.write(done, number);
             queue.flush()
         };
+        timer.into_iter().for_each(|timer| shared.context.stop_timer(timer, stream));
         outcome.and(ended.map_err(own_fault).inspect_err(fail))
     }
 

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use oxcl_core::{Cause, Result};
+use oxcl_trace::Traffic;
 use oxcl_transport::{Doorbell, Lane, Link, Links};
 
 use crate::Context;
@@ -19,6 +20,7 @@ pub(super) struct Channels {
     pub unflushed: Vec<(usize, usize)>,
     /// Whether a link was needed that is not open yet.
     pub opening: bool,
+    pub traffic: Traffic,
 }
 
 impl Channels {
@@ -32,6 +34,7 @@ impl Channels {
                 .collect(),
             unflushed: Vec::new(),
             opening: false,
+            traffic: context.traffic(),
             context,
         })
     }
@@ -92,10 +95,12 @@ impl Channels {
 
     #[inline(never)]
     pub fn sleep(&mut self, nap: Duration) {
-        oxcl_transport::sleep(
-            self.links.iter_mut().flat_map(|links| links.open(|_| true)),
-            &self.doorbell,
-            nap,
-        );
+        let open = self.links.iter_mut().flat_map(|links| links.open(|_| true));
+        self.context.trace.sleeping(|| oxcl_transport::sleep(open, &self.doorbell, nap));
+    }
+
+    /// Whether any link to `peer` has opened.
+    pub fn knows(&self, peer: usize) -> bool {
+        self.links.iter().any(|links| links.known().contains(&peer))
     }
 }

@@ -3,6 +3,7 @@
 #![allow(unsafe_code)]
 
 mod channels;
+mod observe;
 mod pass;
 mod program;
 mod tiling;
@@ -13,8 +14,10 @@ use std::sync::atomic::Ordering::Relaxed;
 use oxcl_core::{Cause, Error, ReduceOp, Result, reduce};
 
 use self::channels::Channels;
+use self::observe::{Observer, Profiled, Waits};
 use self::pass::Pass;
 pub use self::program::Program;
+use crate::trace::LISTED_AFTER;
 use crate::wait::{Patience, Waiter};
 use crate::{Context, Work};
 
@@ -102,44 +105,100 @@ impl HostExecutor {
     /// # Safety
     /// As for [`HostExecutor::run`], with the layouts and the kind of op that `program` was made for.
     pub unsafe fn run_program(&mut self, program: &Program, arguments: &Arguments<'_>) -> Result<(), Cause> {
-        let Self { context, channels, workspace, crowded, .. } = self;
+        let Self { context, channels, workspace, .. } = self;
         channels.ensure(program.tiling.channels);
         if workspace.scratch.len() * 8 < program.scratch_bytes {
             workspace.grow(program.scratch_bytes).map_err(|error| Cause::broken(channels.rank, error))?;
         }
+        let profiled =
+            context.trace.profiler.get().and_then(|_| Profiled::start(context, program, arguments.seq));
         // SAFETY: the caller vouches for the buffers, and the scratch space was just reserved.
-        let mut pass = unsafe { Pass::new(program, arguments, workspace) };
-        let mut waiter = Waiter::new(context, arguments.patience, *crowded);
-        loop {
-            let mut progress = pass.send(channels)? | pass.compute(channels)?;
-            if !channels.unflushed.is_empty() {
-                progress |= channels.flush_backlog()?;
+        unsafe {
+            match profiled {
+                None => self.run_observed(program, arguments, ()),
+                Some(profiled) => self.run_observed(program, arguments, profiled),
             }
-            if pass.is_done() && channels.unflushed.is_empty() {
-                if pass.bytes_sent > 0 {
-                    context.bytes_sent.fetch_add(pass.bytes_sent, Relaxed);
-                }
-                return Ok(());
+        }
+    }
+
+    /// # Safety
+    /// As for [`Pass::new`].
+    #[inline(never)]
+    unsafe fn run_observed(
+        &mut self,
+        program: &Program,
+        arguments: &Arguments<'_>,
+        observer: impl Observer,
+    ) -> Result<(), Cause> {
+        let Self { context, channels, workspace, crowded, .. } = self;
+        // SAFETY: the caller's promise.
+        let mut pass = unsafe { Pass::new(program, arguments, workspace, observer) };
+        let (mut waiter, mut waits) = (Waiter::new(context, arguments.patience, *crowded), Waits::default());
+        let outcome = drive(context, program, channels, &mut pass, &mut waiter, &mut waits);
+        if outcome.is_err() {
+            let waited = waiter.catch_up();
+            waits.end(context, channels, waited);
+            context.trace.held_up.list(pass.transfers(channels, waited)).keep();
+        }
+        outcome
+    }
+}
+
+#[inline(always)]
+fn drive(
+    context: &Context,
+    program: &Program,
+    channels: &mut Channels,
+    pass: &mut Pass<'_, impl Observer>,
+    waiter: &mut Waiter<'_>,
+    waits: &mut Waits,
+) -> Result<(), Cause> {
+    loop {
+        let mut progress = pass.send(channels)? | pass.compute(channels)?;
+        if !channels.unflushed.is_empty() {
+            progress |= channels.flush_backlog()?;
+        }
+        if progress && let Some(waited) = waiter.waited() {
+            waits.end(context, channels, waited);
+            waiter.reset();
+        }
+        if pass.is_done() && channels.unflushed.is_empty() {
+            if pass.bytes_sent > 0 {
+                context.bytes_sent.fetch_add(pass.bytes_sent, Relaxed);
             }
-            if channels.opening {
-                let code = &program.code;
-                let peers = code
-                    .outgoing
-                    .iter()
-                    .map(|to| to.0)
-                    .chain(code.values.iter().filter_map(|value| value.peer));
-                if channels.open(peers, program.tiling.channels) {
-                    waiter.reset();
-                    continue;
-                }
-                waiter.stop_spinning();
-            }
-            if progress {
-                context.health.check()?;
+            return Ok(());
+        }
+        if channels.opening {
+            let code = &program.code;
+            let peers =
+                code.outgoing.iter().map(|to| to.0).chain(code.values.iter().filter_map(|value| value.peer));
+            if channels.open(peers, program.tiling.channels) {
+                waits.end(context, channels, waiter.catch_up());
                 waiter.reset();
-            } else if let Some(nap) = waiter.pause(|| pass.awaited(channels))? {
+                continue;
+            }
+            waiter.stop_spinning();
+        }
+        if progress {
+            context.health.check()?;
+            waiter.reset();
+            continue;
+        }
+        let nap = waiter.pause(|| pass.awaited(channels))?;
+        let Some(waited) = waiter.waited() else { continue };
+        waits.delay = pass.delay(channels);
+        match nap {
+            None => continue,
+            Some(nap) if waited < LISTED_AFTER => channels.sleep(nap.min(LISTED_AFTER)),
+            Some(nap) => {
+                let transfers = pass.transfers(channels, waited);
+                match &waits.listing {
+                    Some(listing) => listing.update(transfers),
+                    None => waits.listing = Some(context.trace.held_up.list(transfers)),
+                }
                 channels.sleep(nap);
             }
         }
+        waiter.catch_up();
     }
 }

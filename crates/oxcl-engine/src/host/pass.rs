@@ -2,15 +2,22 @@
 //!
 //! Sends run ahead of steps as far as their data is ready. Neither cursor ever blocks.
 
+use std::time::Duration;
+
 use oxcl_core::{Cause, ReduceOp, copy_bytes, reduce, stream_bytes};
 use oxcl_schedule::Action;
+use oxcl_trace::dump::{self, Waiting};
+use oxcl_trace::profile::TransferSpan;
+use oxcl_trace::{Delay, Ticks};
 
+use super::observe::{Extent, Observer, Spot, extents};
 use super::program::{Program, Step, Value};
 use super::tiling::Stage;
 use super::{Arguments, Channels, Workspace};
 use crate::Work;
 
-pub(super) struct Pass<'a> {
+pub(super) struct Pass<'a, O> {
+    observer: O,
     program: &'a Program,
     arguments: &'a Arguments<'a>,
     workspace: &'a mut Workspace,
@@ -23,7 +30,7 @@ pub(super) struct Pass<'a> {
     pub bytes_sent: u64,
 }
 
-impl<'a> Pass<'a> {
+impl<'a, O: Observer> Pass<'a, O> {
     /// # Safety
     /// The buffers are as [`HostExecutor::run`](super::HostExecutor::run) requires, for as long as the pass
     /// lives, and `workspace` has been prepared for `program`.
@@ -32,9 +39,11 @@ impl<'a> Pass<'a> {
         program: &'a Program,
         arguments: &'a Arguments<'a>,
         workspace: &'a mut Workspace,
+        observer: O,
     ) -> Self {
         let (sending, computing) = Default::default();
         Self {
+            observer,
             program,
             arguments,
             workspace,
@@ -116,7 +125,7 @@ impl<'a> Pass<'a> {
         let (program, rank) = (self.program, channels.rank);
         let channel = program.tiling.channel(&self.sending);
         let Some(link) = channels.get(channel, peer)? else { return Ok(0) };
-        let mut sent = 0;
+        let (mut sent, mut chunks, before) = (0, 0, self.bytes_sent);
         for value in values {
             if let Some(count) = program.tiling.count(&self.sending, value.len) {
                 let payload = match count * value.width {
@@ -126,18 +135,25 @@ impl<'a> Pass<'a> {
                     bytes => unsafe { std::slice::from_raw_parts(self.read(bases, value, count), bytes) },
                 };
                 let header = program.header(self.arguments.seq, value.len);
+                self.observer.tell((peer, true), TransferSpan::attempt);
                 if !link
                     .try_send(header, payload, program.signature.protocol)
                     .map_err(|error| error.blame(rank, peer))?
                 {
                     break;
                 }
+                self.observer.tell((peer, true), |transfer| transfer.pass(payload.len()));
                 self.bytes_sent += payload.len() as u64;
+                chunks += 1;
             }
             sent += 1;
         }
-        if sent > 0 && !link.flush().map_err(|error| error.blame(rank, peer))? {
-            channels.note_backlog(channel, peer);
+        if sent > 0 {
+            if !link.flush().map_err(|error| error.blame(rank, peer))? {
+                channels.note_backlog(channel, peer);
+            }
+            channels.traffic.sent(peer, chunks, self.bytes_sent - before);
+            self.observer.tell((peer, true), TransferSpan::release);
         }
         Ok(sent)
     }
@@ -174,6 +190,7 @@ impl<'a> Pass<'a> {
             let Some(peer) = input.peer else { continue };
             self.missing = Some(peer);
             let Some(link) = channels.get(channel, peer)? else { return Ok(false) };
+            self.observer.tell((peer, false), TransferSpan::attempt);
             let Some(message) = link.peek().map_err(|error| error.blame(rank, peer))? else {
                 return Ok(false);
             };
@@ -186,12 +203,15 @@ impl<'a> Pass<'a> {
                 return Err(Work::refusal(rank, ours, peer, *theirs));
             }
             operand.data = message.as_ptr();
+            self.observer.tell((peer, false), |transfer| transfer.pass(message.bytes()));
         }
         self.missing = None;
         if count > 0 {
             self.apply(step, inputs, count);
         }
-        for peer in inputs.iter().filter_map(|input| input.peer) {
+        for (peer, width) in inputs.iter().filter_map(|input| Some((input.peer?, input.width))) {
+            channels.traffic.received(peer, count * width);
+            self.observer.tell((peer, false), TransferSpan::release);
             let Some(link) = channels.get(channel, peer)? else { continue };
             link.release();
             // Sends were flushed as they went, so any backlog is already noted.
@@ -222,21 +242,60 @@ impl<'a> Pass<'a> {
         }
     }
 
-    /// The ranks that hold this pass up.
-    #[cold]
-    pub fn awaited(&self, channels: &Channels) -> Vec<usize> {
+    /// The ranks whose links have no room for what is due to them.
+    fn full<'b>(&'b self, channels: &'b Channels) -> impl Iterator<Item = usize> + 'b {
         let Program { code, tiling, .. } = self.program;
         let held_up = !tiling.is_past_end(&self.sending)
             && self.sending.index < self.computing.index + tiling.width(&self.sending);
-        let outgoing =
-            code.outgoing[code.rounds[self.sending.round].outgoing.clone()].iter().zip(&self.workspace.sent);
-        let full = outgoing
-            .filter(|((_, values), sent)| held_up && **sent < values.len())
-            .map(|((peer, _), _)| *peer);
-        let mut ranks: Vec<_> =
-            full.chain(self.missing).chain(channels.unflushed.iter().map(|link| link.1)).collect();
+        let outgoing = if held_up { code.rounds[self.sending.round].outgoing.clone() } else { 0..0 };
+        let outgoing = code.outgoing[outgoing].iter().zip(&self.workspace.sent);
+        let full = outgoing.filter(|((_, values), sent)| **sent < values.len()).map(|((peer, _), _)| *peer);
+        full.chain(channels.unflushed.iter().map(|link| link.1))
+    }
+
+    /// The ranks that hold this pass up.
+    #[cold]
+    pub fn awaited(&self, channels: &Channels) -> Vec<usize> {
+        let mut ranks: Vec<_> = self.full(channels).chain(self.missing).collect();
         ranks.sort_unstable();
         ranks.dedup();
         ranks
+    }
+
+    /// The one rank that a wait is put down to, and why.
+    #[inline(never)]
+    pub fn delay(&self, channels: &Channels) -> Option<(usize, Delay)> {
+        match self.missing {
+            Some(peer) => Some((peer, if self.computing.index == 0 { Delay::Late } else { Delay::Stalled })),
+            None => self.full(channels).next().map(|peer| (peer, Delay::Blocked)),
+        }
+    }
+
+    /// How far each of its transfers has come, after it has `waited`.
+    #[cold]
+    pub fn transfers(&self, channels: &Channels, waited: Duration) -> Vec<dump::Transfer> {
+        let all = extents(self.program, |stage, spot| match spot {
+            Spot::Send(at, nth) => (stage.index, nth) < (self.sending.index, self.workspace.sent[at]),
+            Spot::Step(nth) => (stage.index, nth) < (self.computing.index, self.steps_done),
+        });
+        let full: Vec<_> = self.full(channels).collect();
+        let since = Ticks::now().unix_ns().saturating_sub(waited.as_nanos() as u64);
+        let describe = |((peer, send), extent): (_, Extent)| {
+            let mut transfer = dump::Transfer::default();
+            (transfer.kind, transfer.seq) = (self.program.signature.kind.to_string(), self.arguments.seq);
+            (transfer.peer, transfer.send, transfer.since) = (Some(peer), send, since);
+            [transfer.chunks, transfer.chunks_done] = extent.chunks;
+            [transfer.bytes, transfer.bytes_done] = extent.bytes;
+            let holds_up = if send { full.contains(&peer) } else { self.missing == Some(peer) };
+            transfer.waiting = match send {
+                _ if !holds_up => Waiting::Nothing,
+                _ if !channels.knows(peer) => Waiting::Link,
+                true => Waiting::Room,
+                false if transfer.chunks_done == 0 => Waiting::Peer,
+                false => Waiting::Data,
+            };
+            transfer
+        };
+        all.into_iter().map(describe).collect()
     }
 }

@@ -143,6 +143,13 @@ impl Program {
         }
     }
 
+    /// The signature of call `seq`.
+    pub fn signature(&self, seq: u64) -> Signature {
+        let mut signature = self.signature;
+        signature.seq = seq;
+        signature
+    }
+
     /// The signature of call `seq`, in its wire form.
     #[inline]
     pub fn words(&self, seq: u64) -> Header {

@@ -1,4 +1,4 @@
-//! Says goodbye for the communicators that are still open when the process exits.
+//! Says goodbye, and has a dump written, for the communicators that are still open when the process exits.
 
 #![allow(unsafe_code)]
 
@@ -15,16 +15,24 @@ const PATIENCE: Duration = Duration::from_millis(500);
 
 static OPEN: Mutex<Vec<(Maker, Weak<Desk>)>> = Mutex::new(Vec::new());
 
-pub(super) fn register(desk: &Arc<Desk>) {
+pub(super) fn watch() {
     static ONCE: Once = Once::new();
     // SAFETY: the handler takes no arguments and does not unwind. If it cannot be added, an exit reads as a death.
-    ONCE.call_once(|| _ = unsafe { libc::atexit(say_goodbye) });
+    ONCE.call_once(|| _ = unsafe { libc::atexit(at_exit) });
+}
+
+pub(super) fn register(desk: &Arc<Desk>) {
     let mut open = lock(&OPEN);
     open.retain(|(_, desk)| desk.strong_count() > 0);
     open.push((Maker::this_process(), Arc::downgrade(desk)));
 }
 
-extern "C" fn say_goodbye() {
+extern "C" fn at_exit() {
+    say_goodbye();
+    oxcl_trace::files::exit();
+}
+
+fn say_goodbye() {
     // In a forked child, the lock may belong to a thread that does not exist.
     let Ok(open) = OPEN.try_lock() else { return };
     let own = open.iter().filter(|(maker, _)| maker.is_this_process());

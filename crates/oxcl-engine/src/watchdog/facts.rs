@@ -85,6 +85,8 @@ pub(super) enum Fact {
         without: usize,
     },
     Elected(Vec<usize>),
+    /// Every process should write its dump. A higher number is a new request.
+    Dump(u64),
 }
 
 /// Whether `cause` blames the very rank that gives it.
@@ -106,6 +108,7 @@ pub(super) struct Board {
     pub shunned: BTreeSet<usize>,
     pub votes: BTreeMap<usize, usize>,
     pub elected: Option<Vec<usize>>,
+    pub dumps: u64,
     pub log: Vec<Fact>,
     /// How much of the log must go out at once. The rest waits for the next pulse.
     pub urgent: usize,
@@ -139,7 +142,7 @@ impl Board {
             Fact::Suspicion { by, cause, .. } => exist(&[*by]) && exist(&cause.ranks()),
             Fact::Verdict(cause) => exist(&cause.ranks()),
             Fact::Elected(members) => exist(members) && members.is_sorted_by(|a, b| a < b),
-            Fact::Horizon(_) => true,
+            Fact::Horizon(_) | Fact::Dump(_) => true,
         }
     }
 
@@ -170,6 +173,7 @@ impl Board {
             Fact::Shunned(rank) => self.shunned.insert(rank),
             Fact::Vote { by, without } => improve(&mut self.votes, by, without, |new, old| new > old),
             Fact::Elected(members) => first(&mut self.elected, members),
+            Fact::Dump(round) => round > self.dumps && std::mem::replace(&mut self.dumps, round) != round,
         };
         if news {
             self.log.push(fact);

@@ -6,6 +6,7 @@
 //!
 //! Calls never wait for it and never wake it: it only reads their ring.
 
+mod dumps;
 mod election;
 mod exit;
 mod facts;
@@ -89,10 +90,11 @@ impl Drop for Ending {
     }
 }
 
-/// One communicator's watchdog. Dropping it says goodbye to the other ranks.
+/// One communicator's watchdog, and its place in the monitor. Dropping it says goodbye to the other ranks.
 pub struct Watchdog {
     context: Arc<Context>,
     maker: Maker,
+    is_in_monitor: bool,
     /// A rank that is alone needs none.
     thread: Option<(Arc<Desk>, JoinHandle<()>)>,
 }
@@ -100,7 +102,10 @@ pub struct Watchdog {
 impl Watchdog {
     /// Starts to watch. It waits for no other rank.
     pub fn start(context: Arc<Context>) -> Result<Self> {
-        let mut watchdog = Self { context: context.clone(), maker: Maker::this_process(), thread: None };
+        context.open_trace()?;
+        exit::watch();
+        let maker = Maker::this_process();
+        let mut watchdog = Self { context: context.clone(), maker, is_in_monitor: true, thread: None };
         if context.peers.size() > 1 {
             let doorbell = Arc::new(Doorbell::new()?);
             let desk = Arc::new(Desk { state: Mutex::default(), changed: Condvar::new(), doorbell });
@@ -123,6 +128,7 @@ impl Watchdog {
     /// Compares this rank's calls with its neighbours' for the last time, and fails the communicator if they
     /// differ. A neighbour that does not catch up within a second compares when it does.
     pub fn compare_calls(&self) {
+        self.context.read_gpu_times_if_idle();
         if let Some(desk) = self.desk() {
             desk.order(|orders| orders.compare = true);
             drop(desk.wait(|state| state.compared));
@@ -160,6 +166,13 @@ impl Watchdog {
 
     /// Says goodbye, without waiting for any other rank.
     pub fn leave(&mut self) {
+        self.say_goodbye();
+        if std::mem::take(&mut self.is_in_monitor) && self.maker.is_this_process() {
+            self.context.close_trace();
+        }
+    }
+
+    fn say_goodbye(&mut self) {
         let Some((desk, thread)) = self.thread.take() else { return };
         if !self.maker.is_this_process() {
             // The thread belongs to the parent.

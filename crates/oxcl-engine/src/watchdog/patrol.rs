@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use oxcl_core::{Cause, Signature, lock, settings};
 use oxcl_trace::CallRing;
 
+use super::dumps::Dumps;
 use super::election::Election;
 use super::facts::{Board, Fact, Fate, NO_CALL, Question};
 use super::inquiry::Inquiry;
@@ -60,6 +61,7 @@ pub(super) struct Patrol {
     /// When each neighbour was found to have vanished.
     vanished: BTreeMap<usize, Duration>,
     closing: Option<Duration>,
+    dumps: Dumps,
     inquiry: Inquiry,
     election: Option<Election>,
     has_elected: bool,
@@ -82,6 +84,7 @@ impl Patrol {
             first_death: None,
             vanished: BTreeMap::new(),
             closing: None,
+            dumps: Dumps::default(),
             inquiry: Inquiry::default(),
             election: None,
             has_elected: false,
@@ -98,6 +101,7 @@ impl Patrol {
             self.now += std::mem::replace(&mut woke, Instant::now()).elapsed().min(2 * self.tick);
             self.listen();
             self.take_suspicion();
+            self.dumps.attend(&self.context, &mut self.board, self.now);
             self.connect(orders);
             if let Some(leaving) = orders.leave {
                 return self.say_goodbye(leaving);

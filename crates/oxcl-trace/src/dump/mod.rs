@@ -202,7 +202,7 @@ stored! {
         pub dead: Vec<usize>,
         /// How many collectives have begun.
         pub begun: u64,
-        /// The transfers of the calls that are waiting, or were when they failed.
+        /// The transfers of the calls that have been waiting for 20 ms, or were under way when they failed.
         pub transfers: Vec<Transfer>,
         /// The traffic with each peer that has had any.
         pub peers: Vec<Peer>,
@@ -216,7 +216,7 @@ stored! {
         /// The last collectives, then those that are queued, in order.
         #[serde(with = "table")]
         pub collectives: Vec<Call>,
-        /// The last sends, receives and one-sided calls that ended, then the sends and receives under way.
+        /// The last sends and receives that ended, then those that are waiting.
         #[serde(with = "table")]
         pub point_to_point: Vec<Call>,
     }
@@ -291,7 +291,7 @@ stored! {
         pub received_bytes: u64,
         /// Chunks received from it.
         pub received_chunks: u64,
-        /// Time spent waiting for its first message of a call: it came late.
+        /// Time spent waiting for its first message in a call's first round: it came late.
         pub late_ns: u64,
         /// Time spent waiting for its later messages: it was held up, or the link was slow.
         pub stalled_ns: u64,

@@ -1,0 +1,114 @@
+//! All that is noted of every call: its record, its statistics, and whether it was slow.
+//!
+//! One thread at a time writes. A call takes no lock, no atomic instruction and no allocation, except that the
+//! first of each kind allocates its histogram.
+
+use std::ops::Deref;
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use oxcl_core::{CallKind, Signature, mix};
+
+use crate::statistics::Tallies;
+use crate::{Calendar, CallRing, SlowReporter, Ticks, dump, size_of_call};
+
+const LIKE_BITS: u32 = 8;
+/// Calls before their usual time counts as known. It is a mean over about as many.
+const WARM_UP: u64 = 16;
+
+/// What calls with one signature have in common.
+#[derive(Default)]
+struct Like {
+    /// The signature, less its number.
+    key: [AtomicU64; 2],
+    bytes: AtomicU64,
+    /// Its place among the tallies.
+    place: AtomicU64,
+    /// Zero while nothing is here.
+    seen: AtomicU64,
+    usual_ticks: AtomicU64,
+}
+
+/// A ring of calls, with the statistics of all that have passed through it.
+pub struct Recorder {
+    ring: CallRing,
+    likes: Box<[Like; 1 << LIKE_BITS]>,
+    tallies: Tallies,
+    ranks: usize,
+    slow: Arc<SlowReporter>,
+}
+
+impl Deref for Recorder {
+    type Target = CallRing;
+
+    #[inline]
+    fn deref(&self) -> &CallRing {
+        &self.ring
+    }
+}
+
+impl Recorder {
+    /// For calls among `ranks` ranks.
+    pub fn new(ranks: usize, slow: Arc<SlowReporter>) -> Self {
+        let likes = Box::new(std::array::from_fn(|_| Like::default()));
+        Self { ring: CallRing::default(), likes, tallies: Tallies::new(), ranks, slow }
+    }
+
+    /// Records that the newest call, which was begun with `words` at `started`, has succeeded.
+    #[inline]
+    pub fn finish(&self, words: [u64; 3], started: Ticks) {
+        let now = Ticks::now();
+        self.ring.end(now);
+        let like = &self.likes[(mix(words[2], words[1]) >> (64 - LIKE_BITS)) as usize];
+        let mut seen = like.seen.load(Relaxed);
+        if seen == 0 || like.key[0].load(Relaxed) != words[1] || like.key[1].load(Relaxed) != words[2] {
+            self.learn(like, words);
+            seen = 0;
+        }
+        like.seen.store(seen + 1, Relaxed);
+        let place = like.place.load(Relaxed) as usize;
+        let tally = self.tallies.get(place);
+        tally.count(like.bytes.load(Relaxed));
+        // A device collective has only been queued. `note_device_time` has its time.
+        if Tallies::is_for_device(place) {
+            return;
+        }
+        let (took, usual) = (now.since(started), like.usual_ticks.load(Relaxed));
+        tally.time(took);
+        // One outlier must not hide the next, so it counts for little.
+        let capped = took.min(4 * usual + WARM_UP);
+        let next = if seen < WARM_UP / 2 { took } else { (usual * (WARM_UP - 1) + capped) / WARM_UP };
+        like.usual_ticks.store(next, Relaxed);
+        if took >= self.slow.least_ticks() {
+            self.judge(took, (seen >= WARM_UP).then_some(usual));
+        }
+    }
+
+    #[cold]
+    fn learn(&self, like: &Like, words: [u64; 3]) {
+        let Some(call) = Signature::from_words(words) else { return };
+        like.key.iter().zip(&words[1..]).for_each(|(cell, &word)| cell.store(word, Relaxed));
+        like.bytes.store(size_of_call(&call, self.ranks), Relaxed);
+        like.place.store(Tallies::place(call.kind, call.device) as u64, Relaxed);
+    }
+
+    #[cold]
+    fn judge(&self, took: u64, usual: Option<u64>) {
+        let calendar = Calendar::now();
+        if let Some(entry) = self.ring.entry(self.ring.begun() - 1) {
+            self.slow.judge(&entry, calendar.duration(took), usual.map(|usual| calendar.duration(usual)));
+        }
+    }
+
+    /// Adds the GPU's time for a device call. One thread at a time may, beside the one that records.
+    pub fn note_device_time(&self, kind: CallKind, took: Duration) {
+        self.tallies.get(Tallies::place(kind, true)).time(took.as_nanos() as u64);
+    }
+
+    /// The statistics of each kind of call that has been made.
+    pub fn statistics(&self, calendar: Calendar) -> impl Iterator<Item = dump::Statistics> {
+        self.tallies.summaries(calendar)
+    }
+}
