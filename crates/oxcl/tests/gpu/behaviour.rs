@@ -1,11 +1,12 @@
 //! Stream order, refusals, memory, and what a device call leaves as it was.
 
-use std::ffi::{c_int, c_void};
+mod graphs;
+
 use std::sync::Barrier;
 use std::time::Duration;
 
 use oxcl::cuda::{self, DeviceBuffer, Stream};
-use oxcl::{Algorithm, Call, Communicator, Error, ReduceOp};
+use oxcl::{Algorithm, Backend, Call, Communicator, Error, ReduceOp, f16};
 use oxcl_cuda::Device;
 use oxcl_testkit::Suite;
 
@@ -51,19 +52,55 @@ fn bad_buffers_are_refused(comm: &Communicator) {
     assert!(refusal(Stream::new(999).map(drop)).contains("no GPU 999"));
     assert!(DeviceBuffer::<u8>::zeroed(&stream, 1 << 50).is_err());
 
-    // SAFETY: these are the driver's signatures, and the capture is ended before the stream is used again.
-    unsafe {
-        let driver = libloading::Library::new("libcuda.so.1").unwrap();
-        let begin =
-            driver.get::<unsafe extern "C" fn(*mut c_void, c_int) -> c_int>("cuStreamBeginCapture_v2");
-        let end = driver.get::<unsafe extern "C" fn(*mut c_void, *mut usize) -> c_int>("cuStreamEndCapture");
-        let _current = Device::open(stream.device()).unwrap().enter().unwrap();
-        assert_eq!(begin.unwrap()(stream.as_raw(), 0), 0);
-        assert!(refusal(comm.all_reduce(&mut data, ReduceOp::Sum)).contains("CUDA graph"));
-        assert_eq!(end.unwrap()(stream.as_raw(), &mut 0), 0);
-    }
+    graphs::capture(&stream, || assert!(refusal(comm.all_reduce(&mut data, ReduceOp::Sum)).contains("CUDA graph")));
     comm.all_reduce(&mut data, ReduceOp::Sum).unwrap();
     assert_eq!(data.to_vec().unwrap(), [2; 4]);
+}
+
+/// The factor is itself a sum that is still on its way when the call is made.
+fn a_factor_on_the_device(comm: &Communicator) {
+    let stream = Stream::for_rank(comm).unwrap();
+    for len in [3, 1 << 20] {
+        let values = |value, len| DeviceBuffer::from_slice(&stream, &vec![f16::from_f32(value); len]).unwrap();
+        let (mut factor, mut data) = (values(0.75, 1), values(1.0 + comm.rank() as f32, len));
+        comm.all_reduce(&mut factor, ReduceOp::Sum).unwrap();
+        let call = Call::all_reduce(&mut data, ReduceOp::PreMulSum(f16::ZERO.into()));
+        // SAFETY: the factor is on the same stream.
+        comm.run(unsafe { call.factor_on_device(factor.as_ptr().cast()) }).unwrap();
+        assert!(data.to_vec().unwrap() == vec![f16::from_f32(4.5); len]);
+    }
+}
+
+fn a_broadcast_into_another_buffer(comm: &Communicator) {
+    let stream = Stream::for_rank(comm).unwrap();
+    // The repeat of a host call takes a shorter way.
+    for len in [3, 3, 1 << 20] {
+        let input = vec![7u32; if comm.rank() == 1 { len } else { 0 }];
+        let (mut host, mut device) = (vec![0; len], DeviceBuffer::<u32>::zeroed(&stream, len).unwrap());
+        comm.run(Call::broadcast_into(&input, &mut host, 1)).unwrap();
+        comm.run(Call::broadcast_into(DeviceBuffer::from_slice(&stream, &input).unwrap(), &mut device, 1)).unwrap();
+        assert!(host == vec![7; len] && device.to_vec().unwrap() == host);
+    }
+}
+
+/// Each call doubles what the last one left, though they alternate between the backends and between two streams.
+fn backends_keep_the_order(_: &str) {
+    let comm = Communicator::builder().hint("backend.reduce", "native").device(0).build().unwrap();
+    let streams = [(); 3].map(|()| Stream::new(0).unwrap());
+    let data = DeviceBuffer::from_slice(&streams[0], &vec![1u64; 1 << 18]).unwrap();
+    for call in 0..24 {
+        // SAFETY: the buffer and the streams outlive the barrier.
+        let mut view = unsafe { cuda::view(data.as_ptr(), data.len(), streams[call % 3].as_raw()) };
+        let outcome = match call % 2 {
+            0 => comm.run(Call::reduce(&mut view, ReduceOp::Sum, 0)),
+            _ => comm.run(Call::broadcast(&mut view, 0)),
+        };
+        outcome.unwrap();
+        assert_eq!(comm.recent_calls().last().unwrap().call.backend, [Backend::Native, Backend::Nccl][call % 2]);
+    }
+    comm.barrier().unwrap();
+    assert!(data.to_vec().unwrap() == vec![1 << 12; data.len()]);
+    comm.close().unwrap();
 }
 
 fn cuda_starts_late_and_no_context_stays_current(comm: &Communicator) {
@@ -79,10 +116,14 @@ fn cuda_starts_late_and_no_context_stays_current(comm: &Communicator) {
 }
 
 /// Calls of a communicator and of two made from it take turns on one stream.
-fn split_and_subgroup(_: &str) {
+fn split_and_subgroup(how: &str) {
     let comm = Communicator::from_env().unwrap();
     let (stream, rank) = (Stream::for_rank(&comm).unwrap(), comm.rank());
+    if how == "prepared" {
+        comm.prepare(stream.device()).unwrap();
+    }
     let half = comm.split(Some(rank as u32 % 2), -(rank as i64)).unwrap().unwrap();
+    assert_eq!(half.prepared_device(), comm.prepared_device());
     let three = (rank != 2).then(|| comm.subgroup(&[3, 0, 1]).unwrap());
     for len in [3, 1 << 19] {
         let mut data = DeviceBuffer::from_slice(&stream, &vec![1u32 << rank; len]).unwrap();
@@ -190,6 +231,8 @@ fn has_room() -> Result<(), String> {
 pub fn register(suite: &mut Suite) {
     let pairs = [
         ("calls_on_two_streams_keep_their_order", calls_on_two_streams_keep_their_order as fn(&Communicator)),
+        ("a_factor_on_the_device", a_factor_on_the_device),
+        ("a_broadcast_into_another_buffer", a_broadcast_into_another_buffer),
         ("bad_buffers_are_refused", bad_buffers_are_refused),
         ("cuda_starts_late_and_no_context_stays_current", cuda_starts_late_and_no_context_stays_current),
     ];
@@ -201,10 +244,18 @@ pub fn register(suite: &mut Suite) {
         });
         add(suite, name, has_gpu, move || drop(native(name, 2).run()));
     }
-    add(suite, format!("{}::nccl", pairs[0].0), crate::has_nccl, move || drop(nccl(pairs[0].0, 2).run()));
+    for &(name, _) in &pairs[..3] {
+        add(suite, format!("{name}::nccl"), crate::has_nccl, move || drop(nccl(name, 2).run()));
+    }
+    graphs::register(suite);
+    suite.scenario("both backends", backends_keep_the_order);
+    add(suite, "backends_keep_the_order::nccl", crate::has_nccl, || drop(nccl("both backends", 2).run()));
     suite.scenario("split", split_and_subgroup);
     add(suite, "split_and_subgroup", has_gpu, || drop(native("split", 4).run()));
     add(suite, "split_and_subgroup::nccl", crate::has_nccl, || drop(nccl("split", 4).run()));
+    let prepared = |job: oxcl_testkit::Job| move || drop(job.argument("prepared").run());
+    add(suite, "split_and_subgroup::prepared", has_gpu, prepared(native("split", 4)));
+    add(suite, "split_and_subgroup::prepared::nccl", crate::has_nccl, prepared(nccl("split", 4)));
     suite.scenario("pat average", pat_average);
     for (name, variable, hint) in [("off", 0, ""), ("by_variable", 1, ""), ("by_hint", 0, "avg:patavg")] {
         let job =

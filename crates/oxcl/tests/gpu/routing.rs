@@ -1,5 +1,7 @@
 //! Which backend `auto` chooses, and NCCL's errors, with emulated GPUs and the fake NCCL of `gpu/`.
 
+mod spelling;
+
 use std::time::Duration;
 
 use oxcl::cuda::{DeviceBuffer, Stream};
@@ -7,6 +9,8 @@ use oxcl::{Algorithm, Backend, Call, Cause, Communicator, Error, ReduceOp};
 use oxcl_testkit::{Job, Suite};
 
 use crate::add;
+
+const SHORT: Duration = Duration::from_secs(3);
 
 fn fake() -> Result<String, String> {
     std::env::var("TEST_FAKE_NCCL").map_err(|_| "only gpu/check.sh --emulate builds the fake NCCL".to_owned())
@@ -105,7 +109,7 @@ pub fn register(suite: &mut Suite) {
             "on GPU 2, but this communicator's collectives run on GPU 1",
         ),
         ("a_shared_gpu_does_not", job(1), "native native"),
-        ("nor_does_a_job_where_one_rank_lacks_it", on_rank_1("old"), "native native"),
+        ("nor_does_a_job_where_one_rank_lacks_it", on_rank_1("too old"), "native native"),
         (
             "set_up_fails",
             on_rank_1("set-up fails"),
@@ -117,19 +121,21 @@ pub fn register(suite: &mut Suite) {
             on_rank_1("fails in the background"),
             "ncclRemoteError: a fake error: its details",
         ),
+        ("calls_that_do_not_block", everywhere("does not block"), "nccl native"),
+        ("one_of_them_fails", on_rank_1("fails later"), "rank 1 cannot go on: NCCL failed in all-reduce: ncclInternalError"),
         ("set_up_hangs", everywhere("set-up hangs").argument(3), "waited 3.0s"),
         ("a_call_hangs", everywhere("call hangs").argument(3), "waited 3.0s"),
         ("the_stream_hangs", everywhere("stream hangs").argument(3), "waited 3.0s"),
     ];
-    for (name, job, expected) in cases {
-        add(
-            suite,
-            format!("routing::{name}"),
-            || fake().map(drop),
-            move || {
-                let output = job.run().swap_remove(1);
-                assert!(output.contains(expected), "{output}");
-            },
-        );
-    }
+    cases.into_iter().for_each(|(name, job, expected)| expect(suite, name, job, expected));
+    spelling::register(suite);
+}
+
+/// Adds a test that rank 1 of `job` prints `expected`.
+fn expect(suite: &mut Suite, name: &str, job: Job, expected: &'static str) {
+    let test = move || {
+        let output = job.run().swap_remove(1);
+        assert!(output.contains(expected), "{output}");
+    };
+    add(suite, format!("routing::{name}"), || fake().map(drop), test);
 }

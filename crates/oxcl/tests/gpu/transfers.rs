@@ -1,9 +1,11 @@
 //! Sends and receives of device memory.
 
+mod queued;
+
 use std::time::Duration;
 
 use oxcl::cuda::{DeviceBuffer, Stream};
-use oxcl::{Backend, Call, Cause, Communicator, Error, ReduceOp};
+use oxcl::{Call, Cause, Communicator, ReduceOp};
 use oxcl_testkit::Suite;
 
 use crate::{add, has_gpu, has_real_gpu, native};
@@ -117,16 +119,6 @@ fn host_memory_does_not_grow(comm: &Communicator) {
     assert!(peaks_kib[1] < peaks_kib[0] + (16 << 10), "{peaks_kib:?}");
 }
 
-fn nccl_is_refused(comm: &Communicator) {
-    let (mut data, peer) =
-        (DeviceBuffer::<u8>::zeroed(&Stream::for_rank(comm).unwrap(), 4).unwrap(), 1 - comm.rank());
-    let send = comm.run(Call::send(&data, peer, 0).backend(Backend::Nccl));
-    for outcome in [send, comm.run(Call::recv(&mut data, peer, 0).backend(Backend::Nccl))] {
-        let Err(Error::InvalidArgument { message }) = outcome else { panic!("{outcome:?}") };
-        assert!(message.contains("no sends or receives"), "{message}");
-    }
-}
-
 /// Another communicator's call holds up rank 0's stream, until its send has given up.
 fn behind_a_stuck_stream(how: &str) {
     const SHORT: Duration = Duration::from_millis(300);
@@ -162,7 +154,6 @@ pub fn register(suite: &mut Suite) {
         ("every_pair_of_memories", every_pair_of_memories, 3, has_gpu),
         ("a_group_with_a_collective", a_group_with_a_collective, 3, has_gpu),
         ("host_memory_does_not_grow", host_memory_does_not_grow, 2, has_gpu),
-        ("nccl_is_refused", nccl_is_refused, 2, has_gpu),
         // The emulated GPU has one queue for all streams.
         ("pass_a_waiting_collective", transfers_pass_a_waiting_collective, 2, has_real_gpu),
     ];
@@ -177,6 +168,7 @@ pub fn register(suite: &mut Suite) {
             add(suite, format!("transfers::{name}::{transport}"), needs, || drop(job.run()));
         }
     }
+    queued::register(suite);
     suite.scenario("stuck stream", behind_a_stuck_stream);
     for how in ["timeout", "interrupt"] {
         let job = native("stuck stream", 2).argument(how);
