@@ -54,11 +54,13 @@ fn rank(_: &str) {
     let all_reduce = all_reduce.unwrap();
 
     for bytes in SIZES {
-        let [input, mut output] = [1.0f32, 0.0].map(|value| DeviceBuffer::from_slice(&stream, &vec![value; bytes / 4]).unwrap());
+        let [input, mut output] =
+            [1.0f32, 0.0].map(|value| DeviceBuffer::from_slice(&stream, &vec![value; bytes / 4]).unwrap());
         let (from, into, count) = (input.as_ptr().cast_const().cast(), output.as_ptr().cast(), input.len());
         let direct = || {
             // SAFETY: the buffers, the stream and the communicator outlive the wait that follows.
-            let status = unsafe { all_reduce(from, into, count, DataType::FLOAT32, RedOp::SUM, raw, stream.as_raw()) };
+            let status =
+                unsafe { all_reduce(from, into, count, DataType::FLOAT32, RedOp::SUM, raw, stream.as_raw()) };
             assert_eq!(status, Status::SUCCESS);
         };
         let mut ours = || comm.all_reduce_into(&input, &mut output, ReduceOp::Sum).unwrap();
@@ -77,7 +79,10 @@ fn rank(_: &str) {
                 let added = median(all.iter().map(|[theirs, ours]| ours[until] - theirs[until]));
                 let verdict = if added > (0.02 * direct).max(2.0) { MISSED } else { "ok" };
                 let ranks = comm.world_size();
-                println!("{ranks:5} {bytes:8}  {way:13}  {name:6} {direct:9.2} {added:+8.2} {:6}  {verdict}", all.len());
+                println!(
+                    "{ranks:5} {bytes:8}  {way:13}  {name:6} {direct:9.2} {added:+8.2} {:6}  {verdict}",
+                    all.len()
+                );
             }
         }
         assert_eq!(comm.recent_calls().last().unwrap().call.backend, Backend::Nccl);

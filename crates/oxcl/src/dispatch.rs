@@ -49,8 +49,6 @@ pub(crate) struct Dispatcher {
     pub gloo: Mutex<GlooBackend>,
     /// The GPU that it has been prepared for.
     pub prepared: OnceLock<usize>,
-    /// The backend that the settings name for sends and receives of host memory.
-    transfer_backend: Option<Backend>,
     /// By backend, whether a call may name it.
     available: [OnceLock<Result<()>>; Backend::ALL.len()],
     /// The threads start when they are first needed.
@@ -60,17 +58,15 @@ pub(crate) struct Dispatcher {
 
 impl Dispatcher {
     pub fn new(context: Arc<Context>, origin: Origin) -> Result<Arc<Self>> {
-        let backend = context.config.get(&settings::BACKEND);
         Ok(Arc::new(Self {
             planner: Planner::new(context.clone()),
             maker: Maker::this_process(),
-            backend,
+            backend: context.config.get(&settings::BACKEND),
             timeout: context.config.get(&settings::TIMEOUT),
             queue: Queue::new(),
             runners: Mutex::new(Runners::new(&context, &origin)?),
             gloo: Mutex::new(GlooBackend::new(context.clone(), origin.clone())),
             prepared: OnceLock::new(),
-            transfer_backend: context.config.get(&settings::SEND_RECV_BACKEND).or(backend),
             available: Default::default(),
             progress: Mutex::new(None),
             transfers: OnceLock::new(),
@@ -93,7 +89,8 @@ impl Dispatcher {
     /// The backend that the user named is part of what the ranks must agree on.
     fn request<'a>(&self, spec: &'a Spec, buffers: [RawBuffer; 2]) -> Result<Request<'a>> {
         let mut request = Request::new(spec, buffers, self.context.rank(), self.context.peers.size())?;
-        let set = if request.is_transfer() { self.transfer_backend } else { self.backend };
+        let hinted = if request.is_transfer() { self.planner.backend(&request.signature) } else { None };
+        let set = hinted.or(self.backend);
         // A setting leaves to `native` what NCCL cannot take at all.
         let suits = |&backend: &Backend| {
             backend != Backend::Nccl || request.is_in_stream() || spec.kind == CallKind::Barrier

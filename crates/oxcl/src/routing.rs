@@ -63,7 +63,9 @@ impl Turn<'_> {
     pub fn vet(&mut self, request: &Request<'_>, planned: Option<&Route>) -> Result<()> {
         let (dispatcher, Runners { devices, routes, .. }) = (self.dispatcher, &mut *self.runners);
         if request.is_transfer() {
-            return devices.transfer_backend(request).map(drop);
+            return devices
+                .transfer_backend(request, dispatcher.planner.backend(&request.signature))
+                .map(drop);
         }
         if !request.is_captured() {
             return Ok(());
@@ -85,7 +87,11 @@ impl Turn<'_> {
         let mut transfers = Vec::with_capacity(requests.len());
         for request in requests {
             if let (Some(transfer), Some(on)) = (dispatcher.as_transfer(request), request.on) {
-                transfers.push((devices.transfer_backend(request)?, transfer, on));
+                transfers.push((
+                    devices.transfer_backend(request, dispatcher.planner.backend(&request.signature))?,
+                    transfer,
+                    on,
+                ));
             }
         }
         let is_native = transfers.iter().any(|(backend, ..)| *backend != Backend::Nccl);

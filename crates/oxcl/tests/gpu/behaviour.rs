@@ -52,7 +52,9 @@ fn bad_buffers_are_refused(comm: &Communicator) {
     assert!(refusal(Stream::new(999).map(drop)).contains("no GPU 999"));
     assert!(DeviceBuffer::<u8>::zeroed(&stream, 1 << 50).is_err());
 
-    graphs::capture(&stream, || assert!(refusal(comm.all_reduce(&mut data, ReduceOp::Sum)).contains("CUDA graph")));
+    graphs::capture(&stream, || {
+        assert!(refusal(comm.all_reduce(&mut data, ReduceOp::Sum)).contains("CUDA graph"))
+    });
     comm.all_reduce(&mut data, ReduceOp::Sum).unwrap();
     assert_eq!(data.to_vec().unwrap(), [2; 4]);
 }
@@ -61,7 +63,8 @@ fn bad_buffers_are_refused(comm: &Communicator) {
 fn a_factor_on_the_device(comm: &Communicator) {
     let stream = Stream::for_rank(comm).unwrap();
     for len in [3, 1 << 20] {
-        let values = |value, len| DeviceBuffer::from_slice(&stream, &vec![f16::from_f32(value); len]).unwrap();
+        let values =
+            |value, len| DeviceBuffer::from_slice(&stream, &vec![f16::from_f32(value); len]).unwrap();
         let (mut factor, mut data) = (values(0.75, 1), values(1.0 + comm.rank() as f32, len));
         comm.all_reduce(&mut factor, ReduceOp::Sum).unwrap();
         let call = Call::all_reduce(&mut data, ReduceOp::PreMulSum(f16::ZERO.into()));
@@ -78,7 +81,8 @@ fn a_broadcast_into_another_buffer(comm: &Communicator) {
         let input = vec![7u32; if comm.rank() == 1 { len } else { 0 }];
         let (mut host, mut device) = (vec![0; len], DeviceBuffer::<u32>::zeroed(&stream, len).unwrap());
         comm.run(Call::broadcast_into(&input, &mut host, 1)).unwrap();
-        comm.run(Call::broadcast_into(DeviceBuffer::from_slice(&stream, &input).unwrap(), &mut device, 1)).unwrap();
+        comm.run(Call::broadcast_into(DeviceBuffer::from_slice(&stream, &input).unwrap(), &mut device, 1))
+            .unwrap();
         assert!(host == vec![7; len] && device.to_vec().unwrap() == host);
     }
 }
@@ -96,7 +100,10 @@ fn backends_keep_the_order(_: &str) {
             _ => comm.run(Call::broadcast(&mut view, 0)),
         };
         outcome.unwrap();
-        assert_eq!(comm.recent_calls().last().unwrap().call.backend, [Backend::Native, Backend::Nccl][call % 2]);
+        assert_eq!(
+            comm.recent_calls().last().unwrap().call.backend,
+            [Backend::Native, Backend::Nccl][call % 2]
+        );
     }
     comm.barrier().unwrap();
     assert!(data.to_vec().unwrap() == vec![1 << 12; data.len()]);

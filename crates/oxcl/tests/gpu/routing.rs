@@ -122,7 +122,11 @@ pub fn register(suite: &mut Suite) {
             "ncclRemoteError: a fake error: its details",
         ),
         ("calls_that_do_not_block", everywhere("does not block"), "nccl native"),
-        ("one_of_them_fails", on_rank_1("fails later"), "rank 1 cannot go on: NCCL failed in all-reduce: ncclInternalError"),
+        (
+            "one_of_them_fails",
+            on_rank_1("fails later"),
+            "rank 1 cannot go on: NCCL failed in all-reduce: ncclInternalError",
+        ),
         ("set_up_hangs", everywhere("set-up hangs").argument(3), "waited 3.0s"),
         ("a_call_hangs", everywhere("call hangs").argument(3), "waited 3.0s"),
         ("the_stream_hangs", everywhere("stream hangs").argument(3), "waited 3.0s"),

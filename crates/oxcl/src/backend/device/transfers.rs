@@ -13,8 +13,8 @@ use crate::{Backend, Cause, Error, Result};
 
 impl Devices {
     /// The backend of a queued send or receive, or why it cannot be made. Both ends come to the same one,
-    /// whichever collectives either has made by then.
-    pub fn transfer_backend(&self, request: &Request<'_>) -> Result<Backend> {
+    /// whichever collectives either has made by then. `hinted` is the backend that a hint names.
+    pub fn transfer_backend(&self, request: &Request<'_>, hinted: Option<Backend>) -> Result<Backend> {
         let (spec, gpu) = (request.spec, self.gpu.as_ref());
         let backend = match (spec.options.backend, gpu.and_then(|gpu| gpu.transfers_by)) {
             (Some(Backend::Nccl), _) if gpu.is_some_and(|gpu| gpu.nccl.is_some()) => Backend::Nccl,
@@ -29,7 +29,9 @@ impl Devices {
                 ));
             }
             // NCCL has no tags.
-            (None, Some(backend)) if spec.tag == 0 => backend,
+            (None, Some(backend)) if spec.tag == 0 && hinted.is_none_or(|hinted| hinted == backend) => {
+                backend
+            }
             _ => Backend::Native,
         };
         if backend != Backend::Nccl && request.is_captured() {

@@ -60,7 +60,8 @@ fn replays(_: &str) {
     let (mut theirs, peer) = (DeviceBuffer::<u32>::zeroed(&stream, data.len()).unwrap(), 1 - comm.rank());
     let mut busy = DeviceBuffer::<u8>::zeroed(&Stream::for_rank(&comm).unwrap(), 64 << 20).unwrap();
     // Our threads look after this call while the capture goes on.
-    let earlier = comm.all_reduce(&mut busy, ReduceOp::Sum).map(|()| comm.start(Call::broadcast(busy, 0))).unwrap();
+    let earlier =
+        comm.all_reduce(&mut busy, ReduceOp::Sum).map(|()| comm.start(Call::broadcast(busy, 0))).unwrap();
     let graph = capture(&stream, || {
         std::thread::sleep(Duration::from_millis(20));
         comm.all_reduce(&mut data, ReduceOp::Sum).unwrap();

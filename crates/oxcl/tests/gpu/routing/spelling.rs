@@ -11,9 +11,11 @@ use super::{expect, fake, job_of};
 use crate::add;
 
 /// A rank on a GPU of its own, and buffers of 2, 2 and 4 elements.
-fn prepared() -> (Communicator, [DeviceBuffer<bf16>; 3]) {
+fn prepared(hint: Option<(&str, &str)>) -> (Communicator, [DeviceBuffer<bf16>; 3]) {
     let gpu = std::env::var("RANK").unwrap().parse().unwrap();
-    let comm = Communicator::builder().device(gpu).build().unwrap();
+    let builder = Communicator::builder().device(gpu);
+    let comm =
+        hint.into_iter().fold(builder, |builder, (key, value)| builder.hint(key, value)).build().unwrap();
     let stream = Stream::new(gpu).unwrap();
     (comm, [2, 2, 4].map(|len| DeviceBuffer::zeroed(&stream, len).unwrap()))
 }
@@ -23,8 +25,9 @@ fn say(text: impl std::fmt::Display) {
     std::io::stdout().flush().unwrap();
 }
 
-fn calls(which: &str) {
-    let (comm, [mut first, mut second, mut both]) = prepared();
+fn calls(argument: &str) {
+    let (which, hint) = argument.split_once(' ').unwrap_or((argument, ""));
+    let (comm, [mut first, mut second, mut both]) = prepared(hint.split_once('='));
     let (peer, sum) = (1 - comm.rank(), ReduceOp::Sum);
     let outcome = match which {
         "rooted" => comm
@@ -44,7 +47,8 @@ fn calls(which: &str) {
             let op = ReduceOp::PreMulSum(1.5f32.into());
             comm.all_reduce(&mut first, op).unwrap();
             // SAFETY: `second` is on the same stream.
-            comm.run(unsafe { Call::all_reduce(&mut first, op).factor_on_device(second.as_ptr().cast()) }).map(drop)
+            comm.run(unsafe { Call::all_reduce(&mut first, op).factor_on_device(second.as_ptr().cast()) })
+                .map(drop)
         }
         "group" => {
             let mut bits = DeviceBuffer::from_slice(&first.stream(), &[1u8 << comm.rank()]).unwrap();
@@ -112,12 +116,22 @@ pub fn register(suite: &mut Suite) {
             "( Broadcast:4 Broadcast:4 ) ( Reduce:2 Reduce:2 ) native ( Send:2 Recv:2 Send:2 Recv:2 ) end",
         ),
         ("factors", job("factors"), "PreMul=3fc0 AllReduce:2 PreMul=device AllReduce:2 end"),
-        ("a_group", job("group"), "Init ( Recv:4 Send:4 AllReduce:4 ) native nccl native native nccl nccl end"),
+        (
+            "a_group",
+            job("group"),
+            "Init ( Recv:4 Send:4 AllReduce:4 ) native nccl native native nccl nccl end",
+        ),
         ("no_hint", job("hinted"), "nccl nccl nccl nccl end"),
-        ("ncclx_hints", job("hinted").env("NCCL_ALLREDUCE_ALGO", "ctran"), "Init Broadcast:4 ( Send"),
+        ("a_hint_for_sums", job("hinted algo_allreduce=ctring"), "Recv:4 ) native nccl nccl nccl end"),
+        ("a_hint_for_sends", job("hinted algo_sendrecv=ctran"), "Broadcast:4 nccl nccl native native end"),
+        ("a_hint_for_all", job("hinted ncclx.comm.useCtran=1"), "native native native native end"),
         ("a_split", job("split"), "Init Split=1,0 Send:4 end"),
         ("a_split_by_an_old_release", old("split"), "InitRank InitRank Send:4 end"),
-        ("a_split_fails", job("split").env("FAKE_NCCL", "split fails"), "NCCL failed in set-up: ncclInternalError"),
+        (
+            "a_split_fails",
+            job("split").env("FAKE_NCCL", "split fails"),
+            "NCCL failed in set-up: ncclInternalError",
+        ),
         ("options", job("send").env("OXCL_NCCL_CONFIG", "maxCTAs=4,netName=IB"), "Init=IB,4 Send:4 end"),
         ("a_send_hangs", job("send").env("FAKE_NCCL", "stream hangs"), "waited 3.0s"),
     ];

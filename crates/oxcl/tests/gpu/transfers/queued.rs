@@ -62,7 +62,9 @@ fn calls_return_before_the_peer_calls(comm: &Communicator) {
         comm.send(&[0u8], 1, 1).and(pending.wait().1.map(drop)).unwrap();
     } else {
         comm.recv(&mut [0u8], 0, 1).unwrap();
-        comm.run(Call::send(&data, 0, 0).queued()).and_then(|_| comm.all_reduce(&mut data, ReduceOp::Sum)).unwrap();
+        comm.run(Call::send(&data, 0, 0).queued())
+            .and_then(|_| comm.all_reduce(&mut data, ReduceOp::Sum))
+            .unwrap();
         let zeros = DeviceBuffer::<u8>::zeroed(&stream, data.len()).unwrap();
         let (sums, outcome) = comm.start(Call::recv(zeros, 0, 0).queued()).wait();
         assert_eq!(outcome.unwrap().source, Some(0));
@@ -81,7 +83,9 @@ fn a_groups_calls_progress_independently(comm: &Communicator) {
         group.add(Call::send(&sent, 1, 0).queued());
         group.queue().unwrap();
     } else {
-        comm.run(Call::recv(&mut echo, 0, 0).queued()).and_then(|_| comm.run(Call::send(&echo, 0, 0).queued())).unwrap();
+        comm.run(Call::recv(&mut echo, 0, 0).queued())
+            .and_then(|_| comm.run(Call::send(&echo, 0, 0).queued()))
+            .unwrap();
     }
     assert!(echo.to_vec().unwrap() == pattern(LONG, 5));
 }
@@ -89,10 +93,12 @@ fn a_groups_calls_progress_independently(comm: &Communicator) {
 /// NCCL has no tags, so such calls go to `native`, where they can also be null and on the default stream.
 fn tags_and_the_default_stream(comm: &Communicator) {
     let (stream, peer) = (prepare(comm), 1 - comm.rank());
-    let [sent, received] = [comm.rank() as u32, 9].map(|value| DeviceBuffer::from_slice(&stream, &[value]).unwrap());
+    let [sent, received] =
+        [comm.rank() as u32, 9].map(|value| DeviceBuffer::from_slice(&stream, &[value]).unwrap());
     // SAFETY: the group is waited for, and the buffers outlive it.
-    let [sent_view, received_view, nothing] = [(sent.as_ptr(), 1), (received.as_ptr(), 1), (std::ptr::null_mut(), 0)]
-        .map(|(data, len)| unsafe { cuda::view(data, len, std::ptr::null_mut()) });
+    let [sent_view, received_view, nothing] =
+        [(sent.as_ptr(), 1), (received.as_ptr(), 1), (std::ptr::null_mut(), 0)]
+            .map(|(data, len)| unsafe { cuda::view(data, len, std::ptr::null_mut()) });
     let mut group = comm.group();
     group.add(Call::send(nothing, peer, 6).queued());
     group.add(Call::send(sent_view, peer, 7).queued());
@@ -103,7 +109,8 @@ fn tags_and_the_default_stream(comm: &Communicator) {
 }
 
 fn refusals(comm: &Communicator) {
-    let (mut data, peer) = (DeviceBuffer::<u8>::zeroed(&Stream::for_rank(comm).unwrap(), 4).unwrap(), 1 - comm.rank());
+    let (mut data, peer) =
+        (DeviceBuffer::<u8>::zeroed(&Stream::for_rank(comm).unwrap(), 4).unwrap(), 1 - comm.rank());
     let refused = |outcome: oxcl::Result<_>, why| match outcome {
         Err(Error::InvalidArgument { message }) => assert!(message.contains(why), "{message}"),
         other => panic!("{other:?}"),
@@ -117,7 +124,10 @@ fn refusals(comm: &Communicator) {
     let mut group = comm.group();
     group.add(Call::all_reduce(&mut data, ReduceOp::Sum));
     group.add(Call::send(&[0u8], peer, 0));
-    group.add(Call::send(DeviceBuffer::<u8>::zeroed(&Stream::for_rank(comm).unwrap(), 1).unwrap(), peer, 0).queued());
+    group.add(
+        Call::send(DeviceBuffer::<u8>::zeroed(&Stream::for_rank(comm).unwrap(), 1).unwrap(), peer, 0)
+            .queued(),
+    );
     refused(group.run().map(|statuses| statuses[0]), "prepared");
     assert!(comm.recent_calls().is_empty());
 }
@@ -166,7 +176,9 @@ pub fn register(suite: &mut Suite) {
         let on_native = native(&scenario, ranks).env("CUDA_DEVICE_MAX_CONNECTIONS", 1);
         let jobs = [("native", on_native, has_gpu as fn() -> _), ("nccl", nccl(&scenario, ranks), has_nccl)];
         for (backend, job, needs) in jobs {
-            add(suite, format!("transfers::queued::{name}::{backend}"), needs, || drop(job.env("OXCL_TIMEOUT", 60).run()));
+            add(suite, format!("transfers::queued::{name}::{backend}"), needs, || {
+                drop(job.env("OXCL_TIMEOUT", 60).run())
+            });
         }
     }
     suite.scenario("queued on threads", |_| {
