@@ -5,6 +5,7 @@
 mod clock;
 pub mod dump;
 pub mod files;
+pub mod flight;
 pub mod lines;
 pub mod log;
 pub mod mapper;

@@ -174,6 +174,7 @@ impl Builder {
         let launch = self.launch().map_err(|error| refusal.clone().unwrap_or(error))?;
         *joining = Some(crate::trace::begin_joining(&config, &launch));
         let refusal = refusal.or(oxcl_trace::files::configure(&config).err());
+        let refusal = refusal.or_else(|| crate::serving::open(&config, &launch).err());
         let own_first = |error| refusal.clone().unwrap_or(error);
         let (rank, world_size) = (launch.rank, launch.world_size);
         let timeout = config.get(&settings::TIMEOUT);
