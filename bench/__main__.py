@@ -6,7 +6,7 @@ import sys
 from itertools import product
 from pathlib import Path
 
-from bench import hosts, memory, model, sparse, speed, startup
+from bench import hosts, memory, model, sparse, speed, startup, windows
 from bench.peers import PEERS
 from bench.programs import BenchError, Job, build_oxcl
 
@@ -66,6 +66,10 @@ def parser() -> argparse.ArgumentParser:
     blocks.add_argument("--density", type=float, action="append", help="default: nine, from 0.001 to 1")
     blocks.add_argument("--rounds", type=positive, default=3, help="runs behind each median (default: 3)")
 
+    put = commands.add_parser("windows", help="time put with signal against Open MPI and memcpy")
+    put.add_argument("--sizes", type=sizes, default="8,4K,64K,1M,16M")
+    put.add_argument("--rounds", type=positive, default=7, help="runs behind each median (default: 7)")
+
     cost = commands.add_parser("model", help="compare the cost model with measured runs")
     cost.add_argument("--op", choices=model.OPS, action="append", help="default: all")
     cost.add_argument("-n", "--ranks", type=positive, action="append", help="default: 2, 4 and 8")
@@ -88,7 +92,7 @@ def parser() -> argparse.ArgumentParser:
 
     for command in (mpi, working, start, blocks):
         command.add_argument("--transport", choices=["shm", "tcp"], default="shm")
-    for command in (mpi, working, links, start, blocks, cost):
+    for command in (mpi, working, links, start, blocks, cost, put):
         command.add_argument("--oxcl", type=Path, help="an oxcl binary (default: build a release one)")
     return root
 
@@ -111,6 +115,9 @@ def main() -> int:
         if args.command == "model":
             axes = (args.op or model.OPS, args.ranks or [2, 4, 8], args.transport or ["shm", "tcp"])
             print(model.compare(oxcl, [Job(*each) for each in product(*axes)], args.sizes, args.rounds))
+            return 0
+        if args.command == "windows":
+            print(windows.compare(oxcl, args.sizes, args.rounds))
             return 0
         if args.command == "memory":
             print(memory.measure(oxcl, args.ranks, args.transport, args.sizes))

@@ -10,7 +10,7 @@ from bench.programs import ROOT, Job, json_lines, run
 
 Settings = Mapping[str, str]
 
-SOURCE = Path(__file__).with_name("time_mpi.c")
+PROGRAMS = ("time_mpi", "time_window")
 # An MPI that spins can take minutes when ranks outnumber cores.
 TIMEOUT_S = 120
 # Both libraries allocate a temporary buffer in each large call. Unless glibc keeps freed memory, every call
@@ -31,18 +31,23 @@ class Mpi(ABC):
         return ROOT / "target" / "peers" / f"{self.package}-{self.version}"
 
     def install(self) -> None:
-        """Install the library if it is missing, and build the timing program against it."""
+        """Install the library if it is missing, and build the timing programs against it."""
         tools = self.prefix / "bin"
         if not (tools / "mpicc").exists():
             print(f"installing {self.name} {self.version}", file=sys.stderr)
             run([sys.executable, "-m", "venv", self.prefix])
             run([tools / "python", "-m", "pip", "install", f"{self.package}=={self.version}"])
-        run([tools / "mpicc", "-O2", SOURCE, "-o", self.prefix / "time_mpi"])
+        for name in PROGRAMS:
+            run([tools / "mpicc", "-O2", Path(__file__).with_name(f"{name}.c"), "-o", self.prefix / name])
 
     def time(self, job: Job, settings: Settings, sizes: Sequence[int]) -> list[float]:
         """Return the microseconds that one call takes at each size."""
-        launcher, program = self.prefix / "bin" / "mpiexec", self.prefix / "time_mpi"
-        command = [str(launcher), *self.flags(), "-n", str(job.ranks), str(program), job.op, *map(str, sizes)]
+        return self.launch("time_mpi", [job.op, *map(str, sizes)], job, settings)
+
+    def launch(self, name: str, words: Sequence[str], job: Job, settings: Settings) -> list[float]:
+        """Run one of the timing programs, and return the microseconds that it prints."""
+        launcher, program = self.prefix / "bin" / "mpiexec", self.prefix / name
+        command = [str(launcher), *self.flags(), "-n", str(job.ranks), str(program), *words]
         output = run(command, {**KEEP_FREED_MEMORY, **self.environment(job), **settings}, TIMEOUT_S)
         return [line["time_us"] for line in json_lines(output)]
 

@@ -3,17 +3,9 @@
  * Times one MPI collective on floats. The pinning, buffers, data and loop mirror `oxcl bench --pin`
  * (crates/oxcl-cli/src/bench), so a change to either belongs in both. */
 
-#define _GNU_SOURCE
-#include <mpi.h>
-#include <sched.h>
-#include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
+#include "timing.h"
 
-#define WORLD MPI_COMM_WORLD
-enum { BATCHES = 7, PERIOD = 4093 };
-
-static int rank, ranks;
+enum { PERIOD = 4093 };
 
 struct call {
     float *input, *output;
@@ -72,21 +64,6 @@ static const struct op {
     {"send-recv", send_recv, ONE, ONE},
 };
 
-static _Noreturn void fail(const char *why) {
-    fprintf(stderr, "time_mpi: %s\n", why);
-    MPI_Abort(WORLD, 1);
-    exit(1);
-}
-
-static void pin(void) {
-    cpu_set_t allowed, chosen;
-    if (sched_getaffinity(0, sizeof allowed, &allowed)) fail("cannot read the CPU affinity");
-    CPU_ZERO(&chosen);
-    for (int cpu = 0, skip = rank % CPU_COUNT(&allowed); cpu < CPU_SETSIZE; cpu++)
-        if (CPU_ISSET(cpu, &allowed) && skip-- == 0) CPU_SET(cpu, &chosen);
-    if (sched_setaffinity(0, sizeof chosen, &chosen)) fail("cannot set the CPU affinity");
-}
-
 static size_t length(enum parts parts, int count) {
     return (size_t)count * (parts == PER_RANK ? ranks : parts == ONE);
 }
@@ -94,11 +71,6 @@ static size_t length(enum parts parts, int count) {
 static void fill(float *buffer, size_t len, const float *pattern) {
     for (size_t at = 0; at < len; at += PERIOD)
         memcpy(buffer + at, pattern, (len - at < PERIOD ? len - at : PERIOD) * sizeof(float));
-}
-
-static int ascending(const void *a, const void *b) {
-    double x = *(const double *)a, y = *(const double *)b;
-    return (x > y) - (x < y);
 }
 
 /* The median over batches of the slowest rank's seconds per call. */
@@ -129,8 +101,7 @@ static double measure(const struct op *op, size_t bytes, const float *pattern) {
     }
     free(call.input);
     free(call.output);
-    qsort(seconds, BATCHES, sizeof *seconds, ascending);
-    return seconds[BATCHES / 2];
+    return median(seconds);
 }
 
 int main(int argc, char **argv) {

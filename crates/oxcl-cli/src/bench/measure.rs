@@ -2,6 +2,8 @@
 //!
 //! `bench/time_mpi.c` times MPI by the same loop, so a change to either belongs in both.
 
+use std::time::Duration;
+
 use oxcl::{Backend, Communicator, ReduceOp, Signature};
 
 use super::Args;
@@ -17,7 +19,7 @@ pub fn measure(
     comm: &Communicator,
     place: &Place,
     size: usize,
-    on_batch: impl Fn(),
+    on_batch: &dyn Fn(),
 ) -> Result<Row> {
     let ranks = comm.world_size();
     let source = Source { dtype: args.dtype, op: args.reduction(), ranks };
@@ -25,6 +27,23 @@ pub fn measure(
     let mut work = Workload::new(args, comm, place, size)?;
 
     let first = checked_call(&mut work, comm, source, 0)?;
+    let time = median_seconds(args, comm, size, on_batch, |calls| {
+        work.refill(&period)?;
+        work.time(calls, 0)
+    })?;
+    let last = checked_call(&mut work, comm, source, ranks - 1)?;
+    let buffer_bytes = work.input.bytes() + work.output.as_ref().map_or(0, |output| output.bytes());
+    row(args, comm, [first, last], work.shape.count, buffer_bytes, time)
+}
+
+/// The median over the batches of the slowest rank's time for one call. `batch` times so many calls.
+pub fn median_seconds(
+    args: &Args,
+    comm: &Communicator,
+    size: usize,
+    on_batch: &dyn Fn(),
+    mut batch: impl FnMut(usize) -> Result<Duration>,
+) -> Result<f64> {
     let calls = args.calls.unwrap_or(match size {
         ..=0x1_0000 => 200,
         0x1_0001..=0x10_0000 => 20,
@@ -32,36 +51,45 @@ pub fn measure(
     });
     let mut seconds = Vec::new();
     for _ in 0..args.batches {
-        work.refill(&period)?;
-        let mut each = [work.time(calls, 0)?.as_secs_f64() / calls as f64];
+        let mut each = [batch(calls)?.as_secs_f64() / calls as f64];
         comm.all_reduce(&mut each, ReduceOp::Max)?;
         seconds.extend(each);
         on_batch();
     }
-    let last = checked_call(&mut work, comm, source, ranks - 1)?;
+    Ok(*seconds.select_nth_unstable_by(args.batches / 2, f64::total_cmp).1)
+}
 
-    let buffer_bytes = work.input.bytes() + work.output.as_ref().map_or(0, |output| output.bytes());
+/// Joins what each rank found, for calls of `count` elements that took `time` seconds.
+pub fn row(
+    args: &Args,
+    comm: &Communicator,
+    [first, last]: [Checked; 2],
+    count: usize,
+    buffer_bytes: usize,
+    time: f64,
+) -> Result<Row> {
+    let ranks = comm.world_size();
     let mut most = [first.bytes_sent, buffer_bytes as u64, os::peak_resident_bytes().unwrap_or(0)];
     comm.all_reduce(&mut most, ReduceOp::Max)?;
     let own_wrong = first.wrong.max(last.wrong);
     let mut wrong = [own_wrong];
     comm.all_reduce(&mut wrong, ReduceOp::Sum)?;
 
-    let time = *seconds.select_nth_unstable_by(args.batches / 2, f64::total_cmp).1;
-    let bytes = work.shape.count * args.dtype.size();
+    let bytes = count * args.dtype.size();
     let algbw_gbs = if bytes == 0 { 0.0 } else { bytes as f64 / time / 1e9 };
     Ok(Row {
         op: args.call,
         ranks,
         bytes,
-        count: work.shape.count,
+        count,
         dtype: args.dtype,
-        reduction: source.op,
+        reduction: args.reduction(),
         device: args.device,
         mode: args.mode,
         backend: last.call.backend,
         algorithm: last.call.algorithm,
         protocol: last.call.algorithm.map(|_| last.call.protocol),
+        channels: Some(last.call.channels).filter(|&channels| channels > 0),
         time_us: time * 1e6,
         algbw_gbs,
         busbw_gbs: algbw_gbs * args.call.bus_factor(ranks),
@@ -73,11 +101,11 @@ pub fn measure(
     })
 }
 
-struct Checked {
+pub struct Checked {
     /// How the library ran the call.
-    call: Signature,
-    bytes_sent: u64,
-    wrong: u64,
+    pub call: Signature,
+    pub bytes_sent: u64,
+    pub wrong: u64,
 }
 
 fn checked_call(work: &mut Workload, comm: &Communicator, source: Source, root: usize) -> Result<Checked> {

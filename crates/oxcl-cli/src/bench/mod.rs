@@ -6,6 +6,7 @@ mod report;
 mod shape;
 mod sparse;
 mod values;
+mod window;
 pub(crate) mod workload;
 
 use std::ffi::OsString;
@@ -50,10 +51,10 @@ pub struct Args {
     /// Where the buffers are
     #[arg(long, default_value = "cpu")]
     device: Device,
-    /// native or nccl
+    /// native, nccl or gloo
     #[arg(long, default_value = "auto", value_parser = parse::auto_or::<Backend>)]
     backend: Auto<Backend>,
-    /// shm or tcp
+    /// shm, tcp or plugin
     #[arg(long, default_value = "auto", value_parser = parse::auto_or::<Transport>)]
     transport: Auto<Transport>,
     /// One of those that `oxcl doctor` lists
@@ -83,6 +84,9 @@ pub struct Args {
     /// Time what a sparse all-reduce replaces: expanding the blocks on the host, then the dense call
     #[arg(long)]
     expand: bool,
+    /// For put and get, make the window over the program's memory, and not an allocated one
+    #[arg(long)]
+    own_memory: bool,
     /// How many batches of calls to time at each size
     #[arg(long, value_name = "N", default_value = "7", value_parser = count_up_to::<MOST_REPEATS>)]
     batches: usize,
@@ -135,7 +139,16 @@ impl Args {
             ("--op", self.reduction.is_some() && !kind.reduces()),
             ("--uneven", self.uneven && !call.has_parts()),
             ("--out-of-place", self.out_of_place && call != Op::AllReduce),
-            ("--algorithm, --protocol or --channels", has_route && call == Op::SendRecv),
+            (
+                "--algorithm, --protocol or --channels",
+                has_route && (call == Op::SendRecv || call.is_one_sided()),
+            ),
+            ("--mode", call.is_one_sided() && self.mode != Mode::Blocking),
+            (
+                "--backend but native",
+                call.is_one_sided() && self.backend.is_some_and(|it| it != Backend::Native),
+            ),
+            ("--own-memory", self.own_memory && !call.is_one_sided()),
         ];
         if let Some((flag, _)) = misplaced.into_iter().find(|(_, is_misplaced)| *is_misplaced) {
             return Err(Failure::Usage(format!("{call} takes no {flag}")));
@@ -178,7 +191,8 @@ impl Args {
         let mut report = Report::new(self, &comm, sizes.len());
         let mut wrong = 0;
         for &size in sizes {
-            let row = measure::measure(self, &comm, &place, size, || report.advance())?;
+            let measure = if self.call.is_one_sided() { window::measure } else { measure::measure };
+            let row = measure(self, &comm, &place, size, &|| report.advance())?;
             report.print(&row, out)?;
             wrong += row.wrong;
         }

@@ -40,6 +40,7 @@ pub struct Row {
     pub backend: Backend,
     pub algorithm: Option<Algorithm>,
     pub protocol: Option<Protocol>,
+    pub channels: Option<u16>,
     pub time_us: f64,
     pub algbw_gbs: f64,
     pub busbw_gbs: f64,

@@ -19,6 +19,8 @@ pub enum Op {
     Barrier,
     SendRecv,
     SparseAllReduce,
+    Put,
+    Get,
 }
 
 impl Op {
@@ -35,7 +37,13 @@ impl Op {
             Self::Barrier => CallKind::Barrier,
             Self::SendRecv => CallKind::Send,
             Self::SparseAllReduce => CallKind::SparseAllReduce,
+            Self::Put => CallKind::Put,
+            Self::Get => CallKind::Get,
         }
+    }
+
+    pub fn is_one_sided(self) -> bool {
+        matches!(self, Self::Put | Self::Get)
     }
 
     /// Whether the larger buffer has a part for each rank.
@@ -125,7 +133,8 @@ impl Shape {
             Op::SparseAllReduce => Vec::new(),
             Op::AllReduce | Op::Reduce | Op::Barrier => whole(None, 0),
             Op::Broadcast => whole(Some(root), 0),
-            Op::SendRecv => whole(Some(self.previous_rank()), 0),
+            Op::SendRecv | Op::Put => whole(Some(self.previous_rank()), 0),
+            Op::Get => whole(Some(self.next_rank()), 0),
             Op::ReduceScatter => whole(None, own_start()),
             Op::Scatter => whole(Some(root), own_start()),
             Op::AllGather | Op::Gather => one_from_each(self.parts.iter().copied(), |_| 0),

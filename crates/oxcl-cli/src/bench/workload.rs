@@ -161,6 +161,7 @@ impl Maker<'_> {
                 make!(Call::send(input, shape.next_rank(), 0))
             }
             (Op::SparseAllReduce, _) => unreachable!("its blocks make that call"),
+            (Op::Put | Op::Get, _) => unreachable!("a window makes those calls"),
             (Op::AllReduce, _) => make!(Call::all_reduce_into(input, output, op)),
             (Op::Reduce, _) => make!(Call::reduce_into(input, output, op, root)),
             (Op::AllGather, false) => make!(Call::all_gather(input, output)),

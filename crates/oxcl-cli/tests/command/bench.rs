@@ -67,6 +67,20 @@ fn a_sparse_call_passes_its_check_and_sends_less() {
 }
 
 #[test]
+fn puts_and_gets_pass_their_check() {
+    for op in ["put", "get"] {
+        for how in ["-n 1", "-n 2", "-n 3 --own-memory --dtype u8", "-n 2 --transport tcp"] {
+            let rows = rows(&format!("{op} --sizes 0,8,1M {how}"));
+            assert_eq!((rows.len(), &rows[2]["op"], &rows[2]["bytes"]), (3, &json!(op), &json!(1 << 20)));
+            // Nobody sends for a get from a part that is mapped.
+            let is_sent = how != "-n 1" && (op, how) != ("get", "-n 2");
+            assert_eq!(rows[2]["bytes_sent"], if is_sent { 1 << 20 } else { 0 }, "{op} {how}");
+        }
+    }
+    fails(&mut oxcl("bench put --mode async"), 2, "put takes no --mode");
+}
+
+#[test]
 fn every_type_and_reduction_passes_its_check() {
     for dtype in oxcl::DataType::ALL {
         let bitwise = if dtype.is_float() { &[][..] } else { &["and", "or", "xor"] };

@@ -170,7 +170,6 @@ impl Visit<'_> {
     pub fn put(&mut self, offset: usize, data: &[u8], signal: Option<Signal>) -> Result<(), Cause> {
         let (line, piece) = (&self.shared.peers[self.peer].line, self.shared.lines.max_payload);
         line.dirty.store(true, Relaxed);
-        line.unflushed.fetch_add(data.len() as u64, Relaxed);
         for (index, payload) in data.chunks(piece).enumerate() {
             if index > 0 {
                 // The target starts on one piece while the next is copied.
@@ -179,7 +178,7 @@ impl Visit<'_> {
             self.send(Frame::Put { offset: offset + index * piece }, payload)?;
         }
         signal.into_iter().try_for_each(|signal| self.send(Frame::Signal(signal), &[]))?;
-        self.push()
+        self.push().map(|()| _ = line.unflushed.fetch_add(data.len() as u64, Relaxed))
     }
 
     /// # Safety

@@ -28,11 +28,12 @@ use std::thread::JoinHandle;
 use oxcl_core::fork::Maker;
 use oxcl_core::{CallKind, Cause, DataType, Error, Result, Signature, lock};
 use oxcl_cuda::{Device, Stream};
+use oxcl_trace::dump;
+use oxcl_trace::mapper::Mapped;
 
 use self::line::{Line, Lines};
 use self::part::{Data, Part, Sent};
-use self::registry::Listed;
-pub use self::registry::{Registry, Report};
+pub use self::registry::Registry;
 pub use self::setup::{Description, Memory, Prepared};
 use self::signals::Condition;
 pub use self::signals::{Signal, Until};
@@ -101,6 +102,10 @@ impl Shared {
         self.peers[self.rank].part.as_ref().expect("a rank has its own part mapped")
     }
 
+    fn name(&self) -> String {
+        format!("window #{}", self.number)
+    }
+
     fn list(&self, call: Signature) -> Unfinished<'_> {
         lock(&self.unfinished).insert((call.kind, call.seq), call);
         Unfinished(self, (call.kind, call.seq))
@@ -126,31 +131,34 @@ impl Shared {
     }
 }
 
-impl Listed for Shared {
-    fn report(&self) -> Report {
-        let (own, ranks) = (&self.peers[self.rank], 0..self.peers.len());
-        let unflushed = ranks.clone().map(|rank| (rank, self.peers[rank].line.unflushed()));
-        let mut unfinished: Vec<_> = lock(&self.unfinished).values().copied().collect();
-        unfinished.extend(self.tracks.unfinished());
-        Report {
-            number: self.number,
-            address: self.own().data.address(),
-            bytes: own.bytes,
-            device: self.own().data.device().map(Device::ordinal),
-            allocated: lock(&self.owner).is_none(),
-            slots: own.slots,
-            served: ranks.filter(|&rank| self.peers[rank].part.is_none()).collect(),
-            unflushed: unflushed.filter(|&(_, bytes)| bytes > 0).collect(),
-            unfinished,
-        }
+impl Mapped for Shared {
+    fn buffers(&self) -> Vec<dump::Buffer> {
+        let mut buffer = dump::Buffer::default();
+        (buffer.owner, buffer.rank) = (self.name(), Some(self.rank));
+        buffer.communicator = Some(dump::Id(self.context.peers.id()));
+        (buffer.address, buffer.device) = (self.own().data.address(), self.own().data.device().is_some());
+        buffer.bytes = self.peers[self.rank].bytes as u64;
+        vec![buffer]
     }
 
-    fn is_busy(&self) -> bool {
-        self.tracks.is_busy()
-    }
-
-    fn drain(&self, patience: Patience) -> Result<(), Cause> {
-        self.tracks.drain(&self.context, &patience)
+    /// Calls under way, and for each peer the puts that have returned and are not known to have arrived.
+    fn unfinished(&self) -> Vec<dump::OneSided> {
+        let entry = |kind: CallKind, peer: Option<usize>, bytes: u64| {
+            let mut entry = dump::OneSided::default();
+            (entry.kind, entry.window) = (kind.to_string(), self.name());
+            (entry.communicator, entry.rank) = (dump::Id(self.context.peers.id()), self.rank);
+            (entry.peer, entry.bytes) = (peer, bytes);
+            entry
+        };
+        let mut calls: Vec<_> = lock(&self.unfinished).values().copied().collect();
+        calls.extend(self.tracks.unfinished());
+        let calls = calls.into_iter().map(|call| {
+            let peer = (call.root != Signature::ANY_RANK).then_some(call.root as usize);
+            entry(call.kind, peer, call.count * call.dtype.size() as u64)
+        });
+        let unflushed = self.peers.iter().map(|peer| peer.line.unflushed()).enumerate();
+        let unflushed = unflushed.filter(|&(_, bytes)| bytes > 0);
+        unflushed.map(|(peer, bytes)| entry(CallKind::Put, Some(peer), bytes)).chain(calls).collect()
     }
 }
 
@@ -299,7 +307,7 @@ impl Window {
 
     /// Waits for the calls that streams have yet to finish.
     pub fn drain(&self, patience: Patience) -> Result<(), Cause> {
-        self.shared.drain(patience)
+        self.shared.tracks.drain(self.context(), &patience)
     }
 
     /// Queues a put on `stream`.
@@ -359,7 +367,7 @@ impl Window {
     /// Ends the window, and gives back what owns the caller's memory, unless a stream may still use that.
     pub fn into_owner(mut self) -> Option<Box<dyn Any + Send>> {
         self.stop();
-        if self.shared.is_busy() { None } else { lock(&self.shared.owner).take() }
+        if self.shared.tracks.is_busy() { None } else { lock(&self.shared.owner).take() }
     }
 
     /// After this, no thread of the library touches this rank's part. It waits for no peer.
@@ -368,8 +376,8 @@ impl Window {
         if shared.stopping.swap(true, SeqCst) {
             return;
         }
-        if shared.is_busy() {
-            let reason = format!("window #{} was dropped with calls unfinished", shared.number);
+        if shared.tracks.is_busy() {
+            let reason = format!("{} was dropped with calls unfinished", shared.name());
             shared.context.health.report(None, Cause::Aborted { rank: shared.rank, reason });
         }
         shared.tracks.stop();

@@ -1,58 +1,28 @@
-//! What a communicator knows of its windows: which exist, what they are doing, and how much they have done.
+//! What a communicator knows of its windows: which exist, and how much they have done.
 
 use std::collections::BTreeMap;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, Mutex, Weak};
 
-use oxcl_core::{CallKind, Cause, Signature, lock};
-use serde::{Deserialize, Serialize};
+use oxcl_core::{CallKind, Cause, lock};
 
+use super::Shared;
 use crate::wait::Patience;
 
 const KINDS: [CallKind; 4] = [CallKind::Put, CallKind::Get, CallKind::Signal, CallKind::WaitSignal];
 
-/// One window on this rank, for a dump.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Report {
-    /// The number of the collective that made it.
-    pub number: u64,
-    /// The first byte of this rank's part.
-    pub address: u64,
-    /// That part's length.
-    pub bytes: usize,
-    /// The GPU that holds it, if one does.
-    pub device: Option<usize>,
-    /// Whether the library allocated it.
-    pub allocated: bool,
-    /// Its signal slots.
-    pub slots: usize,
-    /// The ranks whose parts this rank reaches over a link.
-    pub served: Vec<usize>,
-    /// Ranks, and the bytes put there that are not known to have arrived.
-    pub unflushed: Vec<(usize, u64)>,
-    /// Calls that are on a link, queued on a stream, or asleep.
-    pub unfinished: Vec<Signature>,
-}
-
-/// What the registry asks of a window.
-pub(super) trait Listed: Send + Sync {
-    fn report(&self) -> Report;
-    fn is_busy(&self) -> bool;
-    fn drain(&self, patience: Patience) -> Result<(), Cause>;
-}
-
 /// One communicator's windows.
 #[derive(Default)]
 pub struct Registry {
-    windows: Mutex<BTreeMap<u64, Weak<dyn Listed>>>,
+    windows: Mutex<BTreeMap<u64, Weak<Shared>>>,
     /// Calls and bytes, for each of [`KINDS`].
     totals: [[AtomicU64; 2]; 4],
     closed: AtomicBool,
 }
 
 impl Registry {
-    pub(super) fn add(&self, number: u64, window: Weak<dyn Listed>) {
+    pub(super) fn add(&self, number: u64, window: Weak<Shared>) {
         lock(&self.windows).insert(number, window);
     }
 
@@ -60,7 +30,7 @@ impl Registry {
         lock(&self.windows).remove(&number);
     }
 
-    fn all(&self) -> Vec<Arc<dyn Listed>> {
+    fn all(&self) -> Vec<Arc<Shared>> {
         lock(&self.windows).values().filter_map(Weak::upgrade).collect()
     }
 
@@ -81,19 +51,14 @@ impl Registry {
         })
     }
 
-    /// The windows that exist, oldest first. It waits for no call.
-    pub fn report(&self) -> Vec<Report> {
-        self.all().iter().map(|window| window.report()).collect()
-    }
-
     /// Whether a stream has one-sided calls to finish.
     pub fn is_busy(&self) -> bool {
-        self.all().iter().any(|window| window.is_busy())
+        self.all().iter().any(|window| window.tracks.is_busy())
     }
 
     /// Waits until no stream has.
     pub fn drain(&self, patience: Patience) -> Result<(), Cause> {
-        self.all().iter().try_for_each(|window| window.drain(patience))
+        self.all().iter().try_for_each(|window| window.tracks.drain(&window.context, &patience))
     }
 
     /// Notes that the communicator is gone, so that its windows refuse further calls.

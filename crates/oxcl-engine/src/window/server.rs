@@ -67,6 +67,7 @@ impl Server<'_> {
             }
             Some(Frame::Get { offset, bytes }) => {
                 self.check_range(offset, bytes)?;
+                shared.context.bytes_sent.fetch_add(bytes as u64, Relaxed);
                 return Ok((bytes > 0).then_some(Debt::Data { offset, bytes }));
             }
             Some(Frame::Flush) => return Ok(Some(Debt::Flush)),
@@ -93,7 +94,6 @@ impl Server<'_> {
         unsafe { shared.own().load(&shared.context, offset, self.piece.as_mut_ptr(), len, self.timeout) }?;
         let sent = origin.link.try_send(Frame::Data.encode(), &self.piece[..len], Protocol::LowLatency)?;
         if sent {
-            shared.context.bytes_sent.fetch_add(len as u64, Relaxed);
             origin.debt = (len < bytes).then_some(Debt::Data { offset: offset + len, bytes: bytes - len });
         }
         Ok(sent)

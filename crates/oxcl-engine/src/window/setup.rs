@@ -208,7 +208,8 @@ impl Prepared {
         });
         let served = shared.clone();
         let server = (ranks > 1).then(|| oxcl_core::spawn("oxcl-window", || server::run(served)));
-        context.windows.add(number, Arc::<Shared>::downgrade(&shared));
+        context.windows.add(number, Arc::downgrade(&shared));
+        oxcl_trace::mapper::list(&shared);
         let window =
             Window { shared, maker: Maker::this_process(), server: server.transpose().map_err(own_fault)? };
         // No rank leaves before all have mapped its memory, so that it may exit right after its first call.
