@@ -80,6 +80,7 @@ pub fn row(
     Ok(Row {
         op: args.call,
         ranks,
+        hosts: comm.hosts(),
         bytes,
         count,
         dtype: args.dtype,

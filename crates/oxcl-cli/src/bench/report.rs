@@ -31,6 +31,7 @@ const COLUMNS: [Column; 9] = [
 pub struct Row {
     pub op: Op,
     pub ranks: usize,
+    pub hosts: usize,
     pub bytes: usize,
     pub count: usize,
     pub dtype: DataType,

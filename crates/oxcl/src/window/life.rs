@@ -32,12 +32,11 @@ impl Communicator {
     /// Inside a host, ranks map each other's allocated parts, so this is the faster kind.
     pub fn allocate_window(&self, bytes: usize, options: &Options) -> Result<Window> {
         self.check()?;
-        let device =
-            match (options.chosen_location(&self.dispatcher.context.config.inherit()), options.device) {
-                (Location::Gpu, Some(ordinal)) => Some(Device::open(ordinal)?),
-                (Location::Gpu, None) => Some(device_for([std::ptr::null(); 2], &self.dispatcher.origin)?),
-                _ => None,
-            };
+        let device = match (options.chosen_location(&self.config().inherit()), options.device) {
+            (Location::Gpu, Some(ordinal)) => Some(Device::open(ordinal)?),
+            (Location::Gpu, None) => Some(device_for([std::ptr::null(); 2], &self.dispatcher.origin)?),
+            _ => None,
+        };
         // SAFETY: no memory is given.
         unsafe { self.make_window(engine::Memory::Allocated(device), bytes, options) }
     }
@@ -45,8 +44,9 @@ impl Communicator {
     /// Makes a window in which this rank's part is `buffer`, in host or device memory. A thread of the library
     /// serves it to the other ranks. Every rank makes this call or [`Communicator::allocate_window`].
     ///
-    /// The window owns the buffer until [`Window::free`] gives it back. For device memory, this call waits for
-    /// the buffer's stream. With a [`RawBuffer`](crate::RawBuffer), the memory stays the caller's.
+    /// The window owns the buffer until [`Window::free`] gives it back, and an error here drops it. For device
+    /// memory, this call waits for the buffer's stream.
+    /// With a [`RawBuffer`](crate::RawBuffer), the memory stays the caller's.
     pub fn create_window<B: BufferMut + Send + 'static>(
         &self,
         buffer: B,
@@ -83,7 +83,7 @@ impl Communicator {
         options: &Options,
     ) -> Result<Window<B>> {
         let (dispatcher, kind) = (&self.dispatcher, CallKind::CreateWindow);
-        let slots = options.chosen_slots(&dispatcher.context.config.inherit())?;
+        let slots = options.chosen_slots(&self.config().inherit())?;
         // SAFETY: the caller's promise.
         let prepared = unsafe { Prepared::new(&dispatcher.context, memory, bytes, slots) }?;
         let inner =

@@ -34,7 +34,7 @@ pub fn register(suite: &mut Suite) {
         });
     }
     suite.scenario("frozen", |_| a_put_names_a_frozen_target(Communicator::from_env().unwrap()));
-    for route in ["served", "tcp"] {
+    for route in ["served", "tcp", "plugin"] {
         suite.test(format!("a_put_names_a_frozen_target::{route}"), move || {
             job("frozen", 2, route).env("OXCL_PEER_TIMEOUT", 120).spawn().expect(0, "named it");
         });
@@ -118,7 +118,8 @@ fn an_abort_ends_every_wait(comm: Communicator, route: &str) {
     with_window!(comm, route, 0, |window| std::thread::scope(|scope| {
         if comm.rank() == 0 {
             scope.spawn(|| {
-                [1, 2].into_iter().for_each(|peer| window.wait(Until::Peer(peer)).unwrap()).map(|()| comm.abort("enough"))
+                [1, 2].into_iter().for_each(|peer| window.wait(Until::Peer(peer)).unwrap());
+                comm.abort("enough");
             });
         } else {
             window.signal(0, Signal::Count).unwrap();

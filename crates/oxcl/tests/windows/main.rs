@@ -13,13 +13,17 @@ use oxcl::{Communicator, DataType, Memory, RawBuffer};
 use oxcl_testkit::{Job, Suite};
 
 /// The ways in which ranks reach each other's parts.
-const ROUTES: [&str; 4] = ["mapped", "served", "tcp", "mixed"];
+const ROUTES: [&str; 5] = ["mapped", "served", "tcp", "plugin", "mixed"];
 
 /// A job whose timeouts lie past its deadline, so that a failure which only they would find fails the test.
 fn job(scenario: &str, ranks: usize, route: &str) -> Job {
     let job = Job::new(scenario, ranks).argument(route).deadline(Duration::from_secs(90));
     match route {
         "tcp" => job.env("OXCL_TRANSPORT", "tcp"),
+        "plugin" => {
+            let plugin = std::env::current_exe().unwrap().with_file_name("liboxcl_net_example.so");
+            job.env("OXCL_TRANSPORT", "plugin").env("NCCL_NET_PLUGIN", plugin.display())
+        }
         "mixed" => job.hosts(&(0..ranks).map(|rank| rank / 2).collect::<Vec<_>>()),
         _ => job,
     }
