@@ -1,7 +1,7 @@
 //! What all parts of one communicator share.
 
 use std::sync::atomic::AtomicU64;
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock, Weak};
 
 use oxcl_core::settings::Config;
 use oxcl_core::{Result, Signature, lock};
@@ -34,6 +34,8 @@ pub struct Context {
     /// The payload that this rank has sent, in bytes.
     pub bytes_sent: AtomicU64,
     pub(crate) trace: Arc<Trace>,
+    /// The library that can carry its large messages, once one is set up.
+    pub carrier: OnceLock<Weak<dyn crate::p2p::Carrier>>,
     /// From its first device collective on, its GPU and how far that has come.
     pub(crate) gpu: OnceLock<(&'static Device, Board)>,
 }
@@ -63,6 +65,7 @@ impl Context {
             recording: Mutex::new(()),
             windows: Default::default(),
             bytes_sent: AtomicU64::new(0),
+            carrier: OnceLock::new(),
             gpu: OnceLock::new(),
         })
     }

@@ -4,7 +4,7 @@ use fastrand::Rng;
 use oxcl::CallKind::{
     AllGather, AllReduce, AllToAll, Barrier, Broadcast, Gather, Reduce, ReduceScatter, Scatter,
 };
-use oxcl::{Algorithm, CallKind, Communicator, DataType, OpKind, Protocol};
+use oxcl::{Algorithm, Backend, CallKind, Communicator, DataType, OpKind, Protocol};
 
 use crate::{Case, Job, Space, Style};
 
@@ -99,4 +99,30 @@ pub fn random(ranks: usize, number: usize, most_bytes: usize, seed: u64) -> Vec<
 pub fn check(comm: &Communicator, space: &dyn Space, cases: &[Case]) {
     let placement = Job::placement(comm.world_size());
     cases.iter().for_each(|case| case.check(comm, space, &placement));
+}
+
+/// The suite that every backend is held to, with buffers of up to `most_bytes`. It names no algorithm.
+///
+/// Only `native` promises an order of addition. Where the order could show, the others get floats whose sums
+/// and products are exact, so they too must match the reference bit for bit. NCCL also has NaNs of its own.
+pub fn for_backend(backend: Backend, ranks: usize, most_bytes: usize) -> Vec<Case> {
+    let cases = [every_type_and_op(ranks, &[0, 3, 1000]), random(ranks, 120, most_bytes, ranks as u64)];
+    let adapt = |case: Case| {
+        let exact = match backend {
+            Backend::Native => false,
+            Backend::Gloo => case.kind.reduces() && case.op.depends_on_order(case.dtype),
+            _ => true,
+        };
+        Case { exact, algorithm: None, protocol: None, channels: None, ..case }
+    };
+    cases.concat().into_iter().map(adapt).collect()
+}
+
+/// Checks `cases`, and returns those that `backend` handed on to another.
+pub fn check_on(backend: Backend, comm: &Communicator, space: &dyn Space, cases: &[Case]) -> Vec<Case> {
+    let went_elsewhere = |case: &Case| {
+        check(comm, space, &[*case]);
+        comm.recent_calls().last().is_none_or(|record| record.call.backend != backend)
+    };
+    cases.iter().copied().filter(went_elsewhere).collect()
 }

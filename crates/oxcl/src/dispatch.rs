@@ -307,6 +307,7 @@ impl Dispatcher {
             data,
             count,
             dtype,
+            backend: request.signature.backend,
             patience: self.patience(&spec.options),
         })
     }

@@ -33,6 +33,8 @@ struct Pair {
     offered: HashMap<u64, Operation>,
     sending: VecDeque<Operation>,
     unflushed: Vec<Operation>,
+    /// Receives in the carrier's hands, whose answer has yet to leave.
+    accepted: Vec<Operation>,
     /// In the order accepted, which is the order of their chunks.
     receiving: VecDeque<Operation>,
     /// Whether a chunk has passed since the last sleep. That is progress for the transfers behind it too.
@@ -42,7 +44,7 @@ struct Pair {
 impl Pair {
     fn operations(&mut self) -> impl Iterator<Item = &mut Operation> {
         let queues = self.unannounced.iter_mut().chain(&mut self.sending).chain(&mut self.receiving);
-        queues.chain(self.offered.values_mut()).chain(&mut self.unflushed)
+        queues.chain(self.offered.values_mut()).chain(&mut self.unflushed).chain(&mut self.accepted)
     }
 }
 
@@ -67,6 +69,9 @@ struct Ledger {
     /// Per peer, the numbers of the next send to it and from it.
     numbers: HashMap<usize, [u64; 2]>,
     posted: VecDeque<Operation>,
+    /// Matched, and in the carrier's hands.
+    carried: Vec<Operation>,
+    doorbell: Arc<Doorbell>,
     unmatched: VecDeque<Unmatched>,
     finished: Vec<Operation>,
     failure: Option<Failure>,
@@ -102,7 +107,10 @@ impl Ledger {
     ) {
         let rank = self.context.rank();
         (receive.transfer.direction, receive.seq) = (Direction::From(Some(peer)), frame.seq);
-        let cause = if receive.frame(frame.kind) != frame {
+        if frame.carried {
+            receive.seek_carrier(&self.context);
+        }
+        let cause = if (Frame { carried: frame.carried, ..receive.frame(frame.kind) }) != frame {
             let mut send = Signature::new(CallKind::Send, frame.dtype, frame.count);
             (send.seq, send.root) = (frame.seq, rank as u32);
             Cause::mismatch([(peer, send), (rank, receive.signature())])
@@ -161,7 +169,10 @@ impl Ledger {
         match frame.kind {
             Kind::Accept => {
                 let pair = self.pairs.get_mut(&peer).ok_or(malformed.clone())?;
-                pair.sending.push_back(pair.offered.remove(&frame.seq).ok_or(malformed)?);
+                let mut send = pair.offered.remove(&frame.seq).ok_or(malformed)?;
+                send.carrier.take_if(|_| !frame.carried);
+                send.hand_over(&self.doorbell);
+                if frame.carried { self.carried.push(send) } else { pair.sending.push_back(send) }
             }
             Kind::Chunk => {
                 let Pair { receiving, moved, .. } = self.pairs.get_mut(&peer).ok_or(malformed.clone())?;
@@ -206,6 +217,9 @@ impl Ledger {
                 true => Kind::Offer,
                 false => Kind::Accept,
             };
+            if kind == Kind::Offer {
+                next.seek_carrier(&self.context);
+            }
             let len = if kind == Kind::Whole { next.left() } else { 0 };
             let header = next.frame(kind).encode();
             let payload = next.unsent(len).map_err(LinkError::from);
@@ -219,6 +233,10 @@ impl Ledger {
             (progress, sent, next.stalled) = (true, sent + len, None);
             match kind {
                 Kind::Offer => _ = pair.offered.insert(next.seq, next),
+                Kind::Accept if next.carrier.is_some() => {
+                    next.hand_over(&self.doorbell);
+                    pair.accepted.push(next);
+                }
                 Kind::Accept => pair.receiving.push_back(next),
                 _ => pair.unflushed.push(next),
             }
@@ -238,6 +256,7 @@ impl Ledger {
         self.context.bytes_sent.fetch_add(sent as u64, Relaxed);
         if link.flush()? {
             self.finished.append(&mut pair.unflushed);
+            self.carried.append(&mut pair.accepted);
         }
         if pair.operations().next().is_none() {
             self.pairs.remove(&peer);
@@ -264,15 +283,17 @@ impl Ledger {
             Content::Own(send) => Some(send),
             _ => None,
         });
-        self.pairs.values_mut().flat_map(Pair::operations).chain(&mut self.posted).chain(own)
+        let paired = self.pairs.values_mut().flat_map(Pair::operations);
+        paired.chain(&mut self.posted).chain(&mut self.carried).chain(own)
     }
 }
 
 impl Exchange {
     pub fn new(context: Arc<Context>, doorbell: Arc<Doorbell>) -> Self {
-        let links = Links::new(&context.peers, Lane::PointToPoint, doorbell);
-        let (pairs, numbers, posted, unmatched, finished) = Default::default();
-        let ledger = Ledger { context, pairs, numbers, posted, unmatched, finished, failure: None };
+        let links = Links::new(&context.peers, Lane::PointToPoint, doorbell.clone());
+        let (pairs, numbers, posted, carried, unmatched, finished, failure) = Default::default();
+        let ledger =
+            Ledger { context, pairs, numbers, posted, carried, doorbell, unmatched, finished, failure };
         Self { links, ledger, turn: Vec::new() }
     }
 
@@ -320,6 +341,7 @@ impl Exchange {
                 call => return Err((call, error.blame(ledger.context.rank(), peer))),
             }
         }
+        ledger.finished.extend(ledger.carried.extract_if(.., |operation| operation.was_carried()));
         ledger.failure.take().map_or(Ok(progress || !ledger.finished.is_empty()), Err)
     }
 
@@ -371,6 +393,7 @@ impl Exchange {
         let error = ledger.context.health.fail(call.or(failed.first().map(|first| first.0)), cause);
         ledger.pairs.clear();
         ledger.posted.clear();
+        ledger.carried.clear();
         ledger.unmatched.clear();
         failed.into_iter().for_each(|(_, done)| settle(&done, Err(error.clone())));
     }

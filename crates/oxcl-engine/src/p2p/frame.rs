@@ -2,6 +2,7 @@
 //!
 //! A small send is one [`Kind::Whole`]. A large one is an [`Kind::Offer`], which waits among the unmatched
 //! messages at no cost; the matching receive answers [`Kind::Accept`], and only then do its chunks follow.
+//! If both frames say so, a [`Carrier`](super::Carrier) moves the bytes instead.
 
 use oxcl_core::DataType;
 use oxcl_transport::Header;
@@ -22,16 +23,19 @@ pub(super) struct Frame {
     pub count: u64,
     pub dtype: DataType,
     pub tag: u32,
+    /// Whether its sender would have the carrier move the bytes.
+    pub carried: bool,
 }
 
 impl Frame {
     pub fn encode(&self) -> Header {
-        [self.seq, self.count, u64::from(self.tag) << 32 | (self.dtype as u64) << 8 | self.kind as u64]
+        let small = u64::from(self.carried) << 16 | (self.dtype as u64) << 8 | self.kind as u64;
+        [self.seq, self.count, u64::from(self.tag) << 32 | small]
     }
 
     pub fn decode([seq, count, fields]: Header) -> Option<Self> {
         let kind = *[Kind::Whole, Kind::Offer, Kind::Accept, Kind::Chunk].get(fields as u8 as usize)?;
-        let dtype = *DataType::ALL.get(fields as u32 as usize >> 8)?;
-        Some(Self { kind, seq, count, dtype, tag: (fields >> 32) as u32 })
+        let dtype = *DataType::ALL.get(fields as u16 as usize >> 8)?;
+        Some(Self { kind, seq, count, dtype, tag: (fields >> 32) as u32, carried: fields >> 16 & 1 == 1 })
     }
 }

@@ -5,6 +5,7 @@
 
 #![allow(unsafe_code)]
 
+mod carrier;
 mod exchange;
 mod frame;
 mod operation;
@@ -14,11 +15,12 @@ use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::thread::JoinHandle;
 
-use oxcl_core::{CallKind, DataType, Result, Signature, lock};
+use oxcl_core::{Backend, CallKind, DataType, Result, Signature, lock};
 use oxcl_cuda::Stream;
 use oxcl_transport::Doorbell;
 use smallvec::SmallVec;
 
+pub use self::carrier::{Carrier, Receipt};
 pub use self::exchange::{EAGER_BYTES, MOST_UNMATCHED};
 use self::exchange::{Exchange, Failure};
 use self::operation::Operation;
@@ -48,6 +50,8 @@ pub struct Transfer {
     pub count: usize,
     /// Their type, which must be the same at both ends.
     pub dtype: DataType,
+    /// The backend wanted. If both ends want the communicator's [`Carrier`], it moves a large message.
+    pub backend: Backend,
     /// How long to wait.
     pub patience: Patience,
 }

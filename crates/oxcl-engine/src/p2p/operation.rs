@@ -5,12 +5,13 @@ use std::time::Instant;
 
 use oxcl_core::{Result, Signature};
 use oxcl_trace::Enqueued;
-use oxcl_transport::Message;
+use oxcl_transport::{Doorbell, Message};
 
+use super::carrier::{Carriage, Carrier};
 use super::frame::{Frame, Kind};
 use super::{Direction, Transfer};
-use crate::Completion;
 use crate::device::Relay;
+use crate::{Completion, Context};
 
 pub(super) struct Operation {
     pub transfer: Transfer,
@@ -22,11 +23,35 @@ pub(super) struct Operation {
     moved: usize,
     /// The way to a buffer in device memory.
     relay: Option<Box<Relay>>,
+    /// What is to move its bytes in place of the link, until either end declines.
+    pub carrier: Option<Arc<dyn Carrier>>,
+    carriage: Option<Carriage>,
 }
 
 impl Operation {
     pub fn new(transfer: Transfer, relay: Option<Box<Relay>>, done: Arc<Completion>) -> Self {
-        Self { transfer, done, enqueued: Enqueued::now(), stalled: None, seq: 0, moved: 0, relay }
+        let (enqueued, carrier, carriage) = (Enqueued::now(), None, None);
+        Self { transfer, done, enqueued, stalled: None, seq: 0, moved: 0, relay, carrier, carriage }
+    }
+
+    /// Takes the communicator's carrier, if there is one by now and it suits this transfer.
+    pub fn seek_carrier(&mut self, context: &Context) {
+        let carrier = context.carrier.get().filter(|_| self.relay.is_none()).and_then(|weak| weak.upgrade());
+        self.carrier = carrier.filter(|carrier| carrier.name() == self.transfer.backend);
+    }
+
+    /// Hands the buffer to the carrier, which rings `doorbell` when it is done.
+    pub fn hand_over(&mut self, doorbell: &Arc<Doorbell>) {
+        let Some(carrier) = &self.carrier else { return };
+        let (carriage, receipt) = Carriage::new(doorbell.clone());
+        (self.carriage, self.stalled) = (Some(carriage), None);
+        // SAFETY: the buffer is host memory, and is ours until the drop, which waits for the receipt.
+        unsafe { carrier.carry(&self.transfer, self.seq, receipt) };
+    }
+
+    /// Whether the carrier has just finished.
+    pub fn was_carried(&self) -> bool {
+        self.carriage.as_ref().is_some_and(Carriage::has_arrived)
     }
 
     /// The bytes that have yet to be sent or stored.
@@ -48,11 +73,13 @@ impl Operation {
 
     pub fn frame(&self, kind: Kind) -> Frame {
         let Transfer { count, dtype, tag, .. } = self.transfer;
-        Frame { kind, seq: self.seq, count: count as u64, dtype, tag }
+        Frame { kind, seq: self.seq, count: count as u64, dtype, tag, carried: self.carrier.is_some() }
     }
 
     pub fn signature(&self) -> Signature {
-        self.transfer.signature(self.seq)
+        let mut call = self.transfer.signature(self.seq);
+        call.backend = self.carrier.as_ref().map_or(call.backend, |carrier| carrier.name());
+        call
     }
 
     /// The next bytes of a send, at most `most`. Those of a small send come all at once.

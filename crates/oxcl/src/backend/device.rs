@@ -227,7 +227,7 @@ impl Gpu {
                 self.nccl = Some(NcclBackend::new(timeline, origin, work)?)
             }
             Backend::Gloo if self.gloo.is_none() => {
-                let gloo = GlooBackend::new(timeline.context().clone(), origin.clone());
+                let gloo = GlooBackend::for_device(timeline.context().clone(), origin.clone());
                 self.gloo = Some(DeviceExecutor::through(sites, timeline, Box::new(gloo))?);
             }
             Backend::Native if self.native.is_none() => {
