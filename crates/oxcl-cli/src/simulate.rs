@@ -5,6 +5,7 @@ use std::io::Write;
 use oxcl_core::settings::parse;
 use oxcl_core::{CallKind, DataType, Transport};
 use oxcl_schedule::{Fabric, Topology};
+use oxcl_tune::{COLLECTIVES, Query};
 
 use crate::table::{self, Column};
 use crate::{Device, Failure, Result, count_up_to};
@@ -23,8 +24,9 @@ const COLUMNS: [Column; 6] = [
     ("fixed order", 11),
 ];
 
+/// A call and a job, which need not exist.
 #[derive(clap::Args)]
-pub struct Args {
+pub struct Situation {
     /// The collective: all-reduce, broadcast, reduce, all-gather, reduce-scatter, all-to-all, gather, scatter or barrier
     #[arg(value_name = "OP", value_parser = collective)]
     kind: CallKind,
@@ -43,6 +45,12 @@ pub struct Args {
     /// Where the buffers are
     #[arg(long, default_value = "cpu")]
     device: Device,
+}
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    situation: Situation,
     /// What carries data inside a host: shm or tcp
     #[arg(long, default_value = "shm")]
     transport: Transport,
@@ -51,16 +59,14 @@ pub struct Args {
     crowded: Option<Option<usize>>,
 }
 
-fn collective(text: &str) -> Result<CallKind, String> {
-    use CallKind::*;
-    let all = [AllReduce, Broadcast, Reduce, AllGather, ReduceScatter, AllToAll, Gather, Scatter, Barrier];
-    let kind = text.parse().ok().filter(|kind| all.contains(kind));
-    kind.ok_or_else(|| format!("expected one of {}", all.map(CallKind::name).join(", ")))
+pub fn collective(text: &str) -> Result<CallKind, String> {
+    let kind = text.parse().ok().filter(|kind| COLLECTIVES.contains(kind));
+    kind.ok_or_else(|| format!("expected one of {}", COLLECTIVES.map(CallKind::name).join(", ")))
 }
 
-impl Args {
-    pub fn report(self, out: &mut impl Write) -> Result {
-        let Self { kind, ranks, hosts, dtype, .. } = self;
+impl Situation {
+    pub fn query(&self) -> Result<Query> {
+        let Self { kind, ranks, hosts, dtype, .. } = *self;
         let bytes = match self.bytes {
             _ if kind == CallKind::Barrier => 0,
             Some(bytes) if bytes as u64 <= MOST_BYTES => bytes,
@@ -70,16 +76,28 @@ impl Args {
         if hosts > ranks {
             return Err(Failure::Usage(format!("{ranks} ranks cannot fill {hosts} hosts")));
         }
+        Ok(Query::new(kind, bytes).ranks(ranks, hosts).dtype(dtype).device(self.device == Device::Cuda))
+    }
+}
+
+/// The comment that heads a report.
+pub fn title(Query { kind, bytes, dtype, ranks, hosts, .. }: &Query) -> String {
+    format!("# {kind} of {bytes} bytes of {dtype}; ranks: {ranks}, hosts: {hosts}")
+}
+
+impl Args {
+    pub fn report(self, out: &mut impl Write) -> Result {
+        let query @ Query { kind, bytes, dtype, ranks, hosts, device, .. } = self.situation.query()?;
         let topology = Topology::from_labels((0..ranks).map(|rank| rank * hosts / ranks));
         let fabric = Fabric {
-            device: self.device == Device::Cuda,
+            device,
             shared_memory: self.transport == Transport::Shm,
             crowding: self.crowded.map_or(1, |sharing| sharing.unwrap_or(2) as u32),
         };
         let mut predictions = oxcl_schedule::simulate(kind, bytes, dtype, &topology, fabric);
         predictions.sort_by(|a, b| a.time_us.total_cmp(&b.time_us));
 
-        writeln!(out, "# {kind} of {bytes} bytes of {dtype}; ranks: {ranks}, hosts: {hosts}")?;
+        writeln!(out, "{}", title(&query))?;
         writeln!(out, "# These are predictions from a cost model. `oxcl bench` measures.")?;
         writeln!(out, "{}", table::header(&COLUMNS))?;
         for prediction in predictions {

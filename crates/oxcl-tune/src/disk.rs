@@ -19,6 +19,24 @@ pub(crate) fn read_file(what: &str, path: &Path, most_mib: u64) -> Result<Vec<u8
     }
 }
 
+/// Only comments and titles can be other than ASCII, so it does no harm to garble a legacy encoding.
+pub(crate) fn decode(bytes: &[u8]) -> String {
+    let utf16 = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
+        String::from_utf16_lossy(&rest.as_chunks().0.iter().copied().map(unit).collect::<Vec<_>>())
+    };
+    let text = match bytes {
+        [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes),
+        [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes),
+        _ => String::from_utf8_lossy(bytes).into_owned(),
+    };
+    text.replace('\u{feff}', "").replace("\r\n", "\n").replace('\r', "\n")
+}
+
+/// The text of the file at `path`, which errors call a `what`.
+pub fn read_text(what: &str, path: &Path, most_mib: u64) -> Result<String> {
+    Ok(decode(&read_file(what, path, most_mib)?))
+}
+
 /// Gives the file at `path` this content. Whatever happens, it holds either the old content or the new.
 pub fn replace_file(path: &Path, content: &[u8]) -> Result<()> {
     let target = fs::canonicalize(path).unwrap_or_else(|_| path.to_owned());

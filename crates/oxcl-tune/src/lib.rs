@@ -14,7 +14,7 @@ mod rule;
 mod tuner;
 
 pub use checkpoint::Checkpoint;
-pub use disk::replace_file;
+pub use disk::{read_text, replace_file};
 pub use explanation::{Explanation, Reasons};
 pub use file::{COLUMNS, Row, Table};
 pub use plugin::{PluginTuner, call_of, find_plugin};

@@ -13,7 +13,7 @@ use oxcl_core::{Error, Result};
 use serde::{Deserialize, Serialize};
 
 use crate::Rule;
-use crate::disk::read_file;
+use crate::disk::{decode, read_file};
 
 /// The names of the columns, in order.
 pub const COLUMNS: [&str; 10] = [
@@ -108,19 +108,6 @@ impl Table {
         let rows = rows.map_err(|(line, problem)| Error::invalid(format!("{path}:{line}: {problem}")))?;
         Ok(Self { path: path.to_owned(), rows })
     }
-}
-
-/// Only comments and titles can be other than ASCII, so it does no harm to garble a legacy encoding.
-fn decode(bytes: &[u8]) -> String {
-    let utf16 = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
-        String::from_utf16_lossy(&rest.as_chunks().0.iter().copied().map(unit).collect::<Vec<_>>())
-    };
-    let text = match bytes {
-        [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes),
-        [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes),
-        _ => String::from_utf8_lossy(bytes).into_owned(),
-    };
-    text.replace('\u{feff}', "").replace("\r\n", "\n").replace('\r', "\n")
 }
 
 /// A `#` that fills a later cell is kept: it may be a spreadsheet's `#N/A`.
