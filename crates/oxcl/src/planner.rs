@@ -138,7 +138,8 @@ impl Planner {
                 (options.backend, "the call's own option".to_owned());
         }
         log(&query, &decision);
-        if !decision.keeps_order && !policy.config.get(&settings::ANY_ORDER) {
+        let may_be_native = decision.backend.is_none_or(|backend| backend == Backend::Native);
+        if may_be_native && !decision.keeps_order && !policy.config.get(&settings::ANY_ORDER) {
             let algorithm = decision.algorithm;
             settings::warn_once(format!(
                 "{algorithm} was asked for, and does not add floats in the fixed order"

@@ -105,7 +105,8 @@ impl Args {
         }
         let timings = sweep::measure(&self, &comm)?;
         comm.close()?;
-        let subject = format!("{} on the {}", self.dtype, if self.device == Device::Cpu { "CPU" } else { "GPU" });
+        let subject =
+            format!("{} on the {}", self.dtype, if self.device == Device::Cpu { "CPU" } else { "GPU" });
         if writes { self.finish(timings, &subject, out) } else { Ok(()) }
     }
 

@@ -32,20 +32,28 @@ pub(super) fn read_timings(paths: &[PathBuf]) -> Result<Vec<Timing>> {
         for (number, line) in (1..).zip(text.lines()).filter(|(_, line)| line.trim_start().starts_with('{')) {
             let mistake = |problem: String| Error::invalid(format!("{}:{number}: {problem}", path.display()));
             let row: Value = serde_json::from_str(line).map_err(|error| mistake(error.to_string()))?;
-            let is_other_call = row["op"].as_str().is_some_and(|op| !COLLECTIVES.iter().any(|it| it.name() == op));
+            let is_other_call =
+                row["op"].as_str().is_some_and(|op| !COLLECTIVES.iter().any(|it| it.name() == op));
             if is_other_call || row["backend"].as_str().is_some_and(|backend| backend != "native") {
                 continue;
             }
-            let timing: Timing = serde::Deserialize::deserialize(&row).map_err(|error| mistake(error.to_string()))?;
+            let timing: Timing =
+                serde::Deserialize::deserialize(&row).map_err(|error| mistake(error.to_string()))?;
             if row["wrong"].as_u64().is_some_and(|wrong| wrong > 0) {
                 return Err(mistake("this run gave wrong results".to_owned()).into());
             } else if timing.time_us < 0.0 || timing.ranks == 0 || timing.hosts == Some(0) {
                 return Err(mistake("expected time_us, ranks and hosts to be positive".to_owned()).into());
             }
             for key in ["dtype", "device", "mode"].into_iter().filter(|&key| !row[key].is_null()) {
-                let first = conditions.entry((timing.op, timing.ranks, timing.hosts, key)).or_insert(row[key].clone());
+                let first = conditions
+                    .entry((timing.op, timing.ranks, timing.hosts, key))
+                    .or_insert(row[key].clone());
                 if *first != row[key] {
-                    return Err(mistake(format!("{key} is {}, but {first} in the times that it would compete with", row[key])).into());
+                    return Err(mistake(format!(
+                        "{key} is {}, but {first} in the times that it would compete with",
+                        row[key]
+                    ))
+                    .into());
                 }
             }
             timings.push(timing);
@@ -71,7 +79,8 @@ fn winner(timings: &[&Timing]) -> Rule {
 
 /// Widens each rule, of one call in order of size, to meet its neighbours, and joins those that then can.
 fn widen(points: &[Rule]) -> Vec<Rule> {
-    let between = |low: &Rule, high: &Rule| (u128::from(low.min_bytes) * u128::from(high.min_bytes)).isqrt() as u64;
+    let between =
+        |low: &Rule, high: &Rule| (u128::from(low.min_bytes) * u128::from(high.min_bytes)).isqrt() as u64;
     let mut rules: Vec<Rule> = Vec::new();
     for (at, point) in points.iter().enumerate() {
         let (size, mut rule) = (point.min_bytes, *point);
@@ -94,7 +103,8 @@ pub(super) fn tuner_file(timings: &[Timing], subject: &str) -> String {
         let sizes = calls.entry((timing.ranks, timing.hosts, timing.op)).or_default();
         sizes.entry(timing.bytes).or_default().push(timing);
     }
-    let rules = calls.values().flat_map(|sizes| widen(&sizes.values().map(|it| winner(it)).collect::<Vec<_>>()));
+    let rules =
+        calls.values().flat_map(|sizes| widen(&sizes.values().map(|it| winner(it)).collect::<Vec<_>>()));
     let rows: String = rules.map(|rule| format!("{rule}\n")).collect();
     format!("# Written by oxcl {} from {subject}.\n# {}\n{rows}", oxcl::VERSION, COLUMNS.join(","))
 }

@@ -47,7 +47,9 @@ fn entrants(args: &Args, comm: &Communicator, kind: CallKind, bytes: usize) -> R
         listed => listed,
     };
     // On one host, it is another algorithm's schedule over again.
-    let algorithms = Algorithm::ALL.iter().filter(|&&it| it != Algorithm::TwoLevel || hosts > 1 || it == default.algorithm);
+    let algorithms = Algorithm::ALL
+        .iter()
+        .filter(|&&it| it != Algorithm::TwoLevel || hosts > 1 || it == default.algorithm);
     let mut entrants = Vec::new();
     for &algorithm in algorithms.filter(|&&algorithm| args.may_use(kind, algorithm, ranks)) {
         for (&protocol, &channels) in protocols.iter().flat_map(|it| channels.iter().map(move |n| (it, n))) {
@@ -67,9 +69,13 @@ fn entrants(args: &Args, comm: &Communicator, kind: CallKind, bytes: usize) -> R
                 protocol: Some(protocol),
                 channels,
                 time_us: 0.0,
-                default: (algorithm, protocol, channels) == (default.algorithm, default.protocol, default.channels),
+                default: (algorithm, protocol, channels)
+                    == (default.algorithm, default.protocol, default.channels),
             };
-            entrants.push(Entrant { timing, flags: flags.map_err(|error| Failure::Usage(error.to_string()))?.args });
+            entrants.push(Entrant {
+                timing,
+                flags: flags.map_err(|error| Failure::Usage(error.to_string()))?.args,
+            });
         }
     }
     Ok(entrants)
@@ -115,7 +121,11 @@ fn race(args: &Args, comm: &Communicator, place: &Place, entrants: &[Entrant]) -
         }
     }
     let bytes = (work.shape.count * args.dtype.size()) as u64;
-    let timed = |(entrant, samples): (&Entrant, &Vec<f64>)| Timing { bytes, time_us: median(samples), ..entrant.timing };
+    let timed = |(entrant, samples): (&Entrant, &Vec<f64>)| Timing {
+        bytes,
+        time_us: median(samples),
+        ..entrant.timing
+    };
     Ok(entrants.iter().zip(&samples).map(timed).collect())
 }
 
@@ -126,7 +136,8 @@ pub(super) fn measure(args: &Args, comm: &Communicator) -> Result<Vec<Timing>> {
     if comm.rank() == 0 && cfg!(debug_assertions) {
         log::say("warning: this is a debug build; tune with --release");
     }
-    let style = ProgressStyle::with_template("{bar:40} {pos}/{len} {msg}, {elapsed}").expect("the template is valid");
+    let style =
+        ProgressStyle::with_template("{bar:40} {pos}/{len} {msg}, {elapsed}").expect("the template is valid");
     let bar = if comm.rank() == 0 { ProgressBar::new(races.len() as u64) } else { ProgressBar::hidden() };
     let bar = bar.with_style(style).with_finish(ProgressFinish::AndClear);
     let (place, mut timings) = (Place::new(args.device, comm)?, Vec::new());

@@ -54,8 +54,17 @@ fn whole(text: &str, unit: u64) -> Option<Result<u64, String>> {
 pub(super) fn size(text: &str) -> Result<u64, String> {
     let text = text.strip_prefix('+').unwrap_or(text);
     let (number, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
-    if unit.starts_with(['e', 'E']) && text.replace(',', ".").parse::<f64>().is_ok() {
-        return Err("a spreadsheet may have rounded it; expected every digit, or a unit as in 4G".to_owned());
+    if let Some(exponent) = unit.strip_prefix(['e', 'E']).and_then(|it| it.parse::<u32>().ok()) {
+        let scale = 10u64.checked_pow(exponent).ok_or(A_SIZE)?;
+        let decimals = number.split_once(['.', ',']).map_or(0, |(_, decimals)| decimals.len());
+        if decimals < exponent as usize {
+            return Err(
+                "a spreadsheet may have rounded it; expected every digit, or a unit as in 4G".to_owned()
+            );
+        }
+        // One more zero keeps three decimals from looking like thousands.
+        return whole(&format!("{number}{}", if decimals == 3 { "0" } else { "" }), scale)
+            .unwrap_or(Err(A_SIZE.to_owned()));
     }
     let unit = parse::bytes(&format!("1{unit}")).map_err(|_| A_SIZE)?;
     whole(number.trim_end(), unit as u64).unwrap_or(Err(A_SIZE.to_owned()))

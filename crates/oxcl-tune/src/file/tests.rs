@@ -42,6 +42,7 @@ fn files_as_people_save_them_are_read_alike() {
         format!("\u{feff}{}", CLEAN.replace('\n', "\r\n")),
         format!("sep=;\n{}", CLEAN.replace(',', ";").replace("65536", "65536,0")),
         CLEAN.replace('\n', "\r"),
+        CLEAN.replace("65536", "6.5536E+04").replace(",0,", ",0e0,"),
         CLEAN.replace(',', "\t"),
         CLEAN.replace(',', " ,\t\t"),
         CLEAN.lines().map(quoted).collect(),

@@ -33,7 +33,12 @@ fn what_leaves_nccl(_: &str) {
     comm.load_tuner_file(&file).unwrap();
     std::fs::remove_file(file).unwrap();
     assert_eq!(sum(&comm, 4).backend, Backend::Nccl);
-    let hints = [("backend.all-reduce", "native"), ("algo_allreduce", "ctran"), ("ncclx.comm.useCtran", "1"), ("algorithm", "ring")];
+    let hints = [
+        ("backend.all-reduce", "native"),
+        ("algo_allreduce", "ctran"),
+        ("ncclx.comm.useCtran", "1"),
+        ("algorithm", "ring"),
+    ];
     for (key, value) in hints {
         comm.set_hint(key, value).unwrap();
         assert_eq!(sum(&comm, 4).backend, Backend::Native, "{key}");
@@ -55,8 +60,15 @@ pub fn register(suite: &mut Suite) {
         job.env("NCCL_NTHREADS", 32).env("NCCL_NCHANNELS", 3).env("NCCL_BUFFSIZE", 4096).run();
     });
     suite.scenario("what_leaves_nccl", what_leaves_nccl);
-    add(suite, "tuning::only_hints_and_overrides_take_calls_from_nccl", || fake().map(drop), || {
-        let job = Job::new("what_leaves_nccl", 2).env("OXCL_NCCL_LIBRARY", fake().unwrap()).env("EMULATED_GPUS", 2);
-        job.env("NCCL_ALGO", "Ring").env("NCCL_PROTO", "Simple").run();
-    });
+    add(
+        suite,
+        "tuning::only_hints_and_overrides_take_calls_from_nccl",
+        || fake().map(drop),
+        || {
+            let job = Job::new("what_leaves_nccl", 2)
+                .env("OXCL_NCCL_LIBRARY", fake().unwrap())
+                .env("EMULATED_GPUS", 2);
+            job.env("NCCL_ALGO", "Ring").env("NCCL_PROTO", "Simple").run();
+        },
+    );
 }

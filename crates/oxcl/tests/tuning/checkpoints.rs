@@ -15,7 +15,10 @@ const SAMPLE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/tuning/version-
 
 fn check_state(comm: Communicator) {
     assert_eq!(training::current().to_string(), r#"job "größe\n2", step 18446744073709551614, phase="eval""#);
-    assert_eq!([sum(&comm, 8), sum(&comm, 101), gathering(&comm)].map(|it| it.algorithm.unwrap()), [TwoShot, Ring, Pat]);
+    assert_eq!(
+        [sum(&comm, 8), sum(&comm, 101), gathering(&comm)].map(|it| it.algorithm.unwrap()),
+        [TwoShot, Ring, Pat]
+    );
     assert_eq!(sum(&comm, 8).protocol, Protocol::Simple);
     comm.close().unwrap();
 }
@@ -67,7 +70,11 @@ fn damage(folder: &str) {
         assert!(refusal(&whole[..at]).contains("damaged") && refusal(&flipped).contains("damaged"));
     }
     assert!(refusal(b"oxcl-checkpoint 2 0\n").ends_with("has version 2, and this release reads version 1"));
-    assert!(training::current().step == Some(5) && oxcl::hints::list().is_empty() && tuning::overrides().is_empty());
+    assert!(
+        training::current().step == Some(5)
+            && oxcl::hints::list().is_empty()
+            && tuning::overrides().is_empty()
+    );
     assert!(tuning::save_checkpoint(folder).unwrap_err().to_string().contains("not a regular file"));
 }
 
@@ -79,9 +86,16 @@ pub fn register(suite: &mut Suite) {
     suite.test("a_resumed_job_chooses_alike", || {
         let (rows, folder) = (file("saved", "allreduce,0,1K,ring,simple,-1,-1,-1"), folder("checkpoint"));
         let path = folder.join("state").display().to_string();
-        Job::new("save", RANKS).argument(&path).env("NCCL_PROTO", "Simple").env("OXCL_TUNER_FILE", &rows).run();
+        Job::new("save", RANKS)
+            .argument(&path)
+            .env("NCCL_PROTO", "Simple")
+            .env("OXCL_TUNER_FILE", &rows)
+            .run();
         fs::remove_file(rows).unwrap();
-        assert!(fs::read_dir(folder).unwrap().count() == 1 && !fs::read_to_string(&path).unwrap().contains("secret"));
+        assert!(
+            fs::read_dir(folder).unwrap().count() == 1
+                && !fs::read_to_string(&path).unwrap().contains("secret")
+        );
         resume(&path);
     });
     suite.test("the_first_version_still_opens", || resume(SAMPLE));

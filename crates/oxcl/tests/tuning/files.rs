@@ -45,8 +45,12 @@ fn every_column_is_matched(comm: &Communicator) {
     assert_eq!((last(comm).channels, sum(comm, 600).channels), (6, 7));
 
     let passed_over = comm.explain(&Query::new(CallKind::AllReduce, 600)).unwrap().passed_over;
-    let reasons = ["no nvls", "cannot do this all-reduce", "nNodes", "nRanks", "numPipeOps", "regBuff", "line 7 comes"];
-    assert!(passed_over.len() == 7 && passed_over.iter().zip(reasons).all(|(it, why)| it.contains(why)), "{passed_over:?}");
+    let reasons =
+        ["no nvls", "cannot do this all-reduce", "nNodes", "nRanks", "numPipeOps", "regBuff", "line 7 comes"];
+    assert!(
+        passed_over.len() == 7 && passed_over.iter().zip(reasons).all(|(it, why)| it.contains(why)),
+        "{passed_over:?}"
+    );
 
     if comm.rank() < 2 {
         let one_host = comm.subgroup(&[0, 1]).unwrap();
@@ -73,13 +77,20 @@ pub fn register(suite: &mut Suite) {
         let folder = path.strip_suffix("nccl_tuner.conf").unwrap();
         let there = |job: Job| job.wrapper(|_| ["env", "-C", folder].map(String::from).into());
         let said = one_sum(there);
-        assert!(said.contains("nccl_tuner.conf:1: native skips this row") && said.contains("ring, simple, 5"), "{said}");
+        assert!(
+            said.contains("nccl_tuner.conf:1: native skips this row") && said.contains("ring, simple, 5"),
+            "{said}"
+        );
         assert!(!one_sum(|job| there(job).env("OXCL_TUNER_FILE", "none")).contains("ring"));
     });
     suite.test("one_ranks_bad_file_stops_all_by_name", || {
         let bad = file("misspelt", "\nallreduce,0,1K,rnig,ll,1,1,-1");
         let large = file("large", &"#".repeat((1 << 20) + 1));
-        for (path, message) in [(&*bad, "conf:2: algorithm is \"rnig\""), (&large, "limit of 1 MiB"), ("absent", "read the tuner file absent")] {
+        for (path, message) in [
+            (&*bad, "conf:2: algorithm is \"rnig\""),
+            (&large, "limit of 1 MiB"),
+            ("absent", "read the tuner file absent"),
+        ] {
             let said = refusals(|job| job.env_by_rank("OXCL_TUNER_FILE", |rank| ["none", path][rank]));
             assert!(said.iter().all(|said| said.contains(message)), "{said:?}");
         }
@@ -91,7 +102,8 @@ pub fn register(suite: &mut Suite) {
         // A ring and a tree talk to different peers.
         for odd in [0, RANKS] {
             let job = Job::new("disagreement", RANKS + 1);
-            let said = job.env_by_rank("OXCL_TUNER_FILE", |rank| if rank == odd { &tree } else { &ring }).run();
+            let said =
+                job.env_by_rank("OXCL_TUNER_FILE", |rank| if rank == odd { &tree } else { &ring }).run();
             assert!(said.iter().all(|said| said.contains("tree") && said.contains("ring")), "{said:?}");
         }
     });

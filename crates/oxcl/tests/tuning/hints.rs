@@ -69,7 +69,10 @@ fn precedence(_: &str) {
     let runs = |bytes, algorithm, reason: &str| {
         assert_eq!(sum(comm, bytes).algorithm, Some(algorithm), "{reason}");
         let explanation = comm.explain(&Query::new(CallKind::AllReduce, bytes)).unwrap();
-        assert!(explanation.algorithm == algorithm && explanation.reasons.algorithm.contains(reason), "{explanation}");
+        assert!(
+            explanation.algorithm == algorithm && explanation.reasons.algorithm.contains(reason),
+            "{explanation}"
+        );
     };
     comm.run(Call::all_reduce(&mut [0u8; 150], ReduceOp::Sum).algorithm(OneShot)).unwrap();
     assert_eq!(last(comm).algorithm, Some(OneShot));
@@ -87,7 +90,10 @@ fn precedence(_: &str) {
     runs(150, Tree, "the cost model, within the hint algorithms=Tree");
 
     let refusal = |rule| comm.set_override(rule).unwrap_err().to_string();
-    assert!(refusal(Rule::new(CallKind::AllReduce, ..).algorithm(Pat)).ends_with("pat algorithm cannot do all-reduce"));
+    assert!(
+        refusal(Rule::new(CallKind::AllReduce, ..).algorithm(Pat))
+            .ends_with("pat algorithm cannot do all-reduce")
+    );
     assert!(refusal(Rule::new(CallKind::AllReduce, 8..8)).contains("no size"));
     assert!(refusal(Rule::new(CallKind::AllReduce, ..).channels(0)).contains("expected 1 to 1024"));
     comm.barrier().unwrap();
@@ -124,7 +130,8 @@ fn gloo_for_one_kind(comm: &Communicator) {
 }
 
 fn sockets() -> usize {
-    let targets = std::fs::read_dir("/proc/self/fd").unwrap().filter_map(|fd| fd.ok()?.path().read_link().ok());
+    let targets =
+        std::fs::read_dir("/proc/self/fd").unwrap().filter_map(|fd| fd.ok()?.path().read_link().ok());
     targets.filter(|target| target.to_string_lossy().starts_with("socket:")).count()
 }
 
@@ -170,7 +177,9 @@ pub fn register(suite: &mut Suite) {
         Job::new("precedence", RANKS).env("OXCL_ALGORITHM", "two-shot").env("OXCL_TUNER_FILE", file).run();
     });
     suite.test("nccls_variables_apply", || {
-        let said = one_sum(|job| job.env("NCCL_ALGO", "NVLS,Ring").env("NCCL_PROTO", "Simple").env("NCCL_NCHANNELS", 2));
+        let said = one_sum(|job| {
+            job.env("NCCL_ALGO", "NVLS,Ring").env("NCCL_PROTO", "Simple").env("NCCL_NCHANNELS", 2)
+        });
         assert!(said.contains("ring, simple, 2 channels"), "{said}");
     });
     suite.test("what_is_meant_for_nccl_breaks_nothing", || {

@@ -32,7 +32,10 @@ impl Tuner for BySize {
 /// A file gives ring to whatever the tuner leaves, or gets wrong.
 fn rust_tuner(comm: &Communicator) {
     comm.set_tuner(Some(Arc::new(BySize))).unwrap();
-    assert_eq!([600, 601, 602, 603, 604].map(|bytes| sum(comm, bytes).algorithm.unwrap()), [Ring, TwoLevel, Ring, Ring, Ring]);
+    assert_eq!(
+        [600, 601, 602, 603, 604].map(|bytes| sum(comm, bytes).algorithm.unwrap()),
+        [Ring, TwoLevel, Ring, Ring, Ring]
+    );
     assert_eq!((sum(comm, 601).protocol, last(comm).channels), (Protocol::LowLatency, 2));
     comm.set_tuner(None).unwrap();
     assert_eq!(sum(comm, 601).algorithm, Some(Ring));
@@ -90,7 +93,8 @@ pub fn register(suite: &mut Suite) {
         let plugin = std::env::current_exe().unwrap().with_file_name("liboxcl_tuner_example.so");
         // Only NCCL's algorithms have cells, so the plugin takes the second row where oxcl alone would take the first.
         let rows = file("example", "allreduce,0,1K,two-shot,ll,-1,-1,-1\nallreduce,0,1K,ring,simple,6,1,3");
-        let said = one_sum(|job| job.env("OXCL_TUNER_PLUGIN", plugin.display()).env("NCCL_TUNER_CONFIG_FILE", rows));
+        let said =
+            one_sum(|job| job.env("OXCL_TUNER_PLUGIN", plugin.display()).env("NCCL_TUNER_CONFIG_FILE", rows));
         assert!(said.contains("ring, simple, 6 channels"), "{said}");
         let said = refusals(|job| job.env("OXCL_TUNER_PLUGIN", "absent"));
         assert!(said.iter().all(|said| said.contains("plugin absent is missing")), "{said:?}");
