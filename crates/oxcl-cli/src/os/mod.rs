@@ -2,6 +2,8 @@
 
 #![allow(unsafe_code)]
 
+#[cfg(target_os = "linux")]
+mod loader;
 #[cfg(unix)]
 mod unix;
 #[cfg(windows)]
@@ -10,6 +12,8 @@ mod windows;
 use std::io;
 use std::process::Command;
 
+#[cfg(target_os = "linux")]
+pub use loader::{library_has, own_file};
 #[cfg(unix)]
 pub use unix::{Group, Signal, describe};
 #[cfg(windows)]
@@ -35,6 +39,17 @@ pub fn pin(command: &mut Command, index: usize) -> io::Result<()> {
 #[cfg(not(target_os = "linux"))]
 pub fn pin(_: &mut Command, _: usize) -> io::Result<()> {
     Err(io::Error::new(io::ErrorKind::Unsupported, "--pin needs Linux"))
+}
+
+/// Replaces this process with the program, and returns only if that fails.
+#[cfg(unix)]
+pub fn become_program(mut command: Command) -> io::Error {
+    std::os::unix::process::CommandExt::exec(&mut command)
+}
+
+#[cfg(not(unix))]
+pub fn become_program(_: Command) -> io::Error {
+    io::ErrorKind::Unsupported.into()
 }
 
 /// The most memory that this process has had resident, shared mappings included. Only Linux tells.

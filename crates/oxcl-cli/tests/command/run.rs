@@ -128,3 +128,62 @@ fn pinned_ranks_take_the_allowed_cores_in_turn() {
         (0..3).zip(allowed.cycle()).map(|(rank, core)| format!("{rank} Cpus_allowed_list: {core}")).collect();
     assert_eq!(cores("-n 3 --pin"), expected);
 }
+
+#[cfg(target_os = "linux")]
+mod nccl {
+    use std::fs;
+    use std::path::{Path, PathBuf};
+
+    use super::*;
+
+    /// A new folder with a library that has only `symbol`.
+    fn library(folder: &str, symbol: &str) -> PathBuf {
+        let folder = Path::new(env!("CARGO_TARGET_TMPDIR")).join(folder);
+        _ = fs::remove_dir_all(&folder);
+        fs::create_dir_all(&folder).unwrap();
+        fs::write(folder.join("library.c"), format!("void {symbol}(void) {{}}")).unwrap();
+        let mut compiler = Command::new("cc");
+        compiler.current_dir(&folder).args(["-shared", "-fPIC", "library.c", "-o", "libnccl.so"]);
+        assert!(compiler.status().unwrap().success());
+        folder.canonicalize().unwrap().join("libnccl.so")
+    }
+
+    #[test]
+    fn the_stand_in_is_preloaded_with_or_without_ranks() {
+        let library = library("named-stand-in", "oxclStandIn");
+        let run = |flags| {
+            let mut command = script(flags, r#"echo "[$RANK] $LD_PRELOAD""#);
+            command.current_dir(library.parent().unwrap()).env("OXCL_STAND_IN_LIBRARY", "libnccl.so");
+            sorted(succeeds(command.env("LD_PRELOAD", "libm.so.6")).stdout)
+        };
+        let line = |rank| format!("[{rank}] {}:libm.so.6", library.display());
+        assert_eq!(run("--nccl"), [line("")]);
+        assert_eq!(run("--nccl -n 2"), [line("0"), line("1")]);
+        fails(oxcl("run --nccl -- ./nothing").env("OXCL_STAND_IN_LIBRARY", &library), 127, "\"./nothing\"");
+        fails(&mut oxcl("run --nccl --pin -- true"), 2, "--ranks");
+    }
+
+    #[test]
+    fn it_is_found_beside_the_command() {
+        let library = library("stand-in-beside", "oxclStandIn");
+        let program = library.with_file_name("oxcl");
+        fs::hard_link(env!("CARGO_BIN_EXE_oxcl"), &program).unwrap();
+        let mut command = Command::new(program);
+        command.args(["run", "--nccl", "--", "sh", "-c", "echo $LD_PRELOAD"]).env_clear();
+        command.env("PATH", std::env::var_os("PATH").unwrap());
+        assert_eq!(succeeds(&mut command).stdout, [library.to_str().unwrap()]);
+        fs::remove_file(library).unwrap();
+        fails(&mut command, 1, "install the wheel, or run `cargo build");
+    }
+
+    #[test]
+    fn a_library_that_the_loader_would_skip_is_refused() {
+        for (library, why) in [
+            (library("not-the-stand-in", "ncclGetVersion"), "is some other library"),
+            (library("stand in", "oxclStandIn"), "LD_PRELOAD cannot take the space"),
+            ("/nowhere/libnccl.so.2".into(), "/nowhere/libnccl.so.2: cannot open"),
+        ] {
+            fails(oxcl("run --nccl -- true").env("OXCL_STAND_IN_LIBRARY", library), 1, why);
+        }
+    }
+}

@@ -1,0 +1,9 @@
+//! Gives the library NCCL's soname, by which it satisfies programs that were linked with NCCL.
+
+fn main() {
+    println!("cargo::rerun-if-changed=build.rs");
+    if std::env::var("CARGO_CFG_TARGET_OS").is_ok_and(|os| os == "linux") {
+        // `rustc-link-arg-cdylib` would give the name to the Python extension too.
+        println!("cargo::rustc-link-arg=-Wl,-soname,libnccl.so.2");
+    }
+}
