@@ -29,11 +29,13 @@ pub fn time_gpu_calls(every: Option<u32>) {
 /// One call on the timeline. A sparse call has several, and a group that goes to NCCL has one for all its calls.
 #[derive(Clone, Copy)]
 pub(super) struct OnDevice {
-    number: u64,
+    pub number: u64,
     pub call: Signature,
     /// The number of the last collective that it may stand for.
     pub last_seq: u64,
-    queued: Enqueued,
+    /// How many sends and receives were on record, with any that it stands for.
+    pub transfers: u64,
+    pub queued: Enqueued,
     /// When it was queued or the one before it finished, whichever was later. `None` until both.
     pub started: Option<Ticks>,
     pub finished: Option<Ticks>,
@@ -106,6 +108,7 @@ impl Context {
             number,
             call,
             last_seq,
+            transfers: self.transfers.begun(),
             queued,
             started,
             finished: None,
@@ -155,10 +158,12 @@ impl Context {
         }
     }
 
-    /// The collectives, and the sends and receives.
-    pub(super) fn device_calls(&self) -> (Vec<OnDevice>, Vec<OnDevice>) {
+    /// The collectives, and all that NCCL was given.
+    pub(super) fn device_calls(&self) -> [Vec<OnDevice>; 2] {
         self.note_device_progress();
-        lock(&self.trace.device.calls).all.iter().partition(|step| is_collective(step.call.kind))
+        let calls = lock(&self.trace.device.calls);
+        let only = |is_wanted: fn(&Signature) -> bool| calls.all.iter().filter(|step| is_wanted(&step.call)).copied().collect();
+        [only(|call| is_collective(call.kind)), only(|call| call.backend == Backend::Nccl)]
     }
 
     /// The oldest call that the GPU has not finished, and since when it has been that.

@@ -139,7 +139,7 @@ impl Source for Context {
         let mut unrecorded = self.trace.unrecorded.entries();
         unrecorded.sort_by_key(|call| call.enqueued.at);
         let [collectives, of_pairs] = [&self.collectives, &self.transfers].map(|ring| entries(ring, 0));
-        let ((on_device, pairs_on_device), mut reader, peers) =
+        let ([on_device, on_nccl], mut reader, peers) =
             (self.device_calls(), Reader::new(self), &self.peers);
 
         let mut dump = dump::Communicator::default();
@@ -159,13 +159,11 @@ impl Source for Context {
         dump.begun = collectives.last().map_or(0, |(index, _)| index + 1);
         let record = |(_, entry): &(u64, Entry)| reader.recorded(entry, steps_of(&on_device, entry));
         dump.collectives = collectives.iter().map(record).collect();
-        let record = |(_, entry): &(u64, Entry)| {
-            let is_same = |step: &&OnDevice| {
-                let [ours, theirs] =
-                    [entry.call, step.call].map(|call| (call.kind, call.root, call.seq, call.backend));
-                ours == theirs && entry.call.backend == Backend::Nccl
-            };
-            reader.recorded(entry, pairs_on_device.iter().find(is_same).map_or(&[], std::slice::from_ref))
+        // Those that go to NCCL are recorded as they are queued, and end with the next thing that it is given.
+        let record = |(index, entry): &(u64, Entry)| {
+            let group = on_nccl.get(on_nccl.partition_point(|step| step.transfers <= *index));
+            let group = group.filter(|_| entry.call.backend == Backend::Nccl);
+            reader.recorded(entry, group.map(|&group| OnDevice { took: None, ..group }).as_slice())
         };
         dump.point_to_point = of_pairs.iter().map(record).collect();
         for Unrecorded { call, enqueued, transfer } in &unrecorded {
@@ -205,7 +203,7 @@ impl Source for Context {
 
     fn batch(&self, cursor: &mut Cursor, last: bool) -> Batch {
         let news = [entries(&self.collectives, cursor[0]), entries(&self.transfers, cursor[1])];
-        let (on_device, mut reader, now) = (self.device_calls().0, Reader::new(self), Ticks::now());
+        let ([on_device, _], mut reader, now) = (self.device_calls(), Reader::new(self), Ticks::now());
         let (mut calls, mut lost, calendar) = (Vec::new(), 0, reader.calendar);
         let is_unread = |step: &OnDevice| {
             let is_recent = step.finished.is_some_and(|at| calendar.duration(now.since(at)) < GPU_TIME_DUE);
