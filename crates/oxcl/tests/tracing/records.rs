@@ -1,0 +1,178 @@
+//! What a program can read of its own calls, and what is logged.
+
+#![allow(unsafe_code)]
+
+use std::alloc::{GlobalAlloc, Layout, System};
+use std::cell::Cell;
+use std::time::Duration;
+
+use oxcl::trace::{self, CallState, Dump, Status, Waiting};
+use oxcl::{Call, Communicator, ReduceOp, training};
+use oxcl_testkit::{Job, Suite};
+
+use crate::{Folder, until, wait_for_go};
+
+thread_local! {
+    static ALLOCATIONS: Cell<u64> = const { Cell::new(0) };
+}
+
+struct Counting;
+
+// SAFETY: the system's allocator does the work.
+unsafe impl GlobalAlloc for Counting {
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        ALLOCATIONS.set(ALLOCATIONS.get() + 1);
+        // SAFETY: the caller's promise.
+        unsafe { System.alloc(layout) }
+    }
+
+    unsafe fn dealloc(&self, address: *mut u8, layout: Layout) {
+        // SAFETY: the caller's promise.
+        unsafe { System.dealloc(address, layout) }
+    }
+}
+
+#[global_allocator]
+static ALLOCATOR: Counting = Counting;
+
+fn counted(_: &str) {
+    let comm = Communicator::builder().hint("name", "data").build().unwrap();
+    let (mut small, mut all) = ([1.0f32; 4], vec![0u8; 600_000]);
+    let mut quiet_calls = 0;
+    for step in 0..600 {
+        training::set_step(step);
+        let before = ALLOCATIONS.get();
+        comm.all_reduce(&mut small, ReduceOp::Max).unwrap();
+        quiet_calls += u32::from(ALLOCATIONS.get() == before);
+    }
+    // The first calls allocate, and so do any that a busy machine holds up.
+    assert!(quiet_calls > 300, "{quiet_calls}");
+    comm.all_gather(&vec![1u8; 300_000][..], &mut all[..]).unwrap();
+    match comm.rank() {
+        0 => comm.send(&all[..], 1, 7).map(drop),
+        _ => comm.recv(&mut all[..], 0, 7).map(drop),
+    }
+    .unwrap();
+
+    let state = comm.trace();
+    assert_eq!((&*state.name, state.status, state.begun, state.collectives.len()), ("data", Status::Alive, 601, 512));
+    let call = &state.collectives[510];
+    assert_eq!((call.seq, call.step, call.state), (599, Some(599), CallState::Done));
+    assert!(call.enqueued <= call.started.unwrap() && call.started < call.ended);
+    let shape = &call.shape;
+    assert_eq!((&*shape.kind, shape.op.as_deref(), shape.bytes), ("all-reduce", Some("max"), 16));
+    assert_eq!((&*shape.codepath, shape.algorithm.is_some(), shape.channels), ("ctran_cpu", true, 1));
+    let totals: Vec<_> = state.statistics.iter().map(|all| (&*all.kind, all.count, all.bytes)).collect();
+    let own = ["send", "recv"][comm.rank()];
+    assert_eq!(totals, [("all-reduce", 600, 9600), ("all-gather", 1, 600_000), (own, 1, 600_000)]);
+    let times = &state.statistics[0];
+    assert!(0 < times.min_ns && [times.min_ns, times.p50_ns, times.p90_ns, times.p99_ns, times.max_ns].is_sorted());
+    let [peer] = &state.peers[..] else { panic!("{:?}", state.peers) };
+    let mut traffic = [9600 + 300_000; 2];
+    traffic[comm.rank()] += 600_000;
+    assert_eq!(([peer.sent_bytes, peer.received_bytes], &*peer.transport), (traffic, "shm"));
+
+    let pair = comm.subgroup(&[1, 0]).unwrap();
+    let id = pair.id();
+    pair.set_name("pair").unwrap();
+    pair.close().unwrap();
+    let closed = trace::lookup(id).unwrap();
+    assert_eq!((&*closed.name, closed.status, closed.job, trace::count()), ("pair", Status::Closed, comm.id(), 2));
+    assert!(closed.members.iter().eq([1, 0]));
+    (0..40).for_each(|_| drop(comm.subgroup(&[comm.rank()])));
+    assert_eq!((trace::count(), trace::lookup(id)), (33, None));
+    let dump = trace::dump_all();
+    assert_eq!(Dump::from_json(dump.to_json().as_bytes()).unwrap(), dump);
+    comm.close().unwrap();
+}
+
+/// Rank 1 stays away, while rank 0 has a call running, two queued and a receive posted.
+fn held_up(folder: &str) {
+    let comm = Communicator::from_env().unwrap();
+    comm.barrier().unwrap();
+    let watch = || {
+        let state = until("the calls to show", || {
+            let state = trace::lookup(comm.id()).unwrap();
+            let waiting = state.transfers.iter().filter(|one| !matches!(one.waiting, Waiting::Nothing | Waiting::Link));
+            let is_there = state.collectives.len() == 4 && waiting.filter(|one| !one.send).count() == 2;
+            is_there.then_some(state)
+        });
+        let calls: Vec<_> = state.collectives.iter().map(|call| (call.seq, &*call.shape.kind, call.state)).collect();
+        let queued = CallState::Queued;
+        assert_eq!(calls[1..], [(1, "all-reduce", CallState::Running), (2, "broadcast", queued), (3, "barrier", queued)]);
+        let receive = &state.point_to_point[0];
+        assert_eq!((receive.state, receive.shape.root), (CallState::Running, Some(1)));
+        let incoming = state.transfers.iter().filter(|one| !one.send);
+        let incoming: Vec<_> = incoming.map(|one| (&*one.kind, one.peer, one.bytes, one.bytes_done, one.waiting)).collect();
+        assert_eq!(incoming, [("all-reduce", Some(1), 1 << 20, 0, Waiting::Peer), ("recv", Some(1), 3, 0, Waiting::Peer)]);
+        let outgoing = state.transfers.iter().find(|one| one.send).unwrap();
+        assert!(0 < outgoing.chunks_done && outgoing.chunks_done < outgoing.chunks, "{outgoing:?}");
+        println!("seen");
+    };
+    std::thread::scope(|scope| {
+        let transfer = if comm.rank() == 0 {
+            scope.spawn(watch);
+            comm.start(Call::recv(vec![0u8; 3], 1, 0))
+        } else {
+            wait_for_go(folder);
+            comm.start(Call::send(vec![0u8; 3], 0, 0))
+        };
+        let sum = comm.start(Call::all_reduce(vec![0.0f32; 1 << 18], ReduceOp::Sum));
+        let copy = comm.start(Call::broadcast(vec![0u8; 5], 0));
+        comm.barrier().unwrap();
+        _ = (sum.wait().1.unwrap(), copy.wait().1.unwrap(), transfer.wait().1.unwrap());
+    });
+    let state = comm.trace();
+    assert_eq!((state.transfers.len(), state.collectives.len(), state.point_to_point.len()), (0, 4, 1));
+    if comm.rank() == 0 {
+        let call = &state.collectives[1];
+        assert!(call.awaited == Some(1) && call.awaited_ns > 20_000_000, "{call:?}");
+        assert!(state.peers[0].late_ns > 20_000_000, "{:?}", state.peers);
+    }
+    comm.close().unwrap();
+}
+
+fn a_stuck_call_shows_what_it_waits_for() {
+    let folder = Folder::new("held-up");
+    let mut job = Job::new("held_up", 2).argument(folder.name()).env("OXCL_VERY_SLOW_CALL", 0.3).env("OXCL_LOG", "warn").spawn();
+    job.expect(0, "seen");
+    job.expect(0, "warning: all-reduce #1 (262144 x f32, sum) has been waiting");
+    job.expect(0, r#"for rank 1 [rank 0 of "world""#);
+    std::fs::write(folder.0.join("go"), "").unwrap();
+    job.wait().iter().for_each(|rank| assert!(rank.status.success(), "{}", rank.output));
+}
+
+/// Rank 1 is late for five barriers, after many quick ones.
+fn late(_: &str) {
+    let comm = Communicator::from_env().unwrap();
+    for call in 0..105 {
+        if comm.rank() == 1 && call >= 100 {
+            std::thread::sleep(Duration::from_millis(400));
+        }
+        comm.barrier().unwrap();
+    }
+    let slow = comm.trace().slow.into_iter().filter(|call| call.seq >= 100 && call.awaited == Some(1));
+    println!("{:?}", slow.map(|call| call.level).collect::<Vec<_>>());
+}
+
+fn slow_calls(variables: &[(&str, &str)], level: &str, lines: usize) {
+    let job = Job::new("late", 2).env("OXCL_SLOW_CALL", 50);
+    let output = variables.iter().fold(job, |job, (name, value)| job.env(name, value)).run().remove(0);
+    assert!(output.matches(&format!("{level:?}")).count() >= 3, "{output}");
+    // A busy machine may add an outlier, which is logged apart from the slow calls.
+    let logged = output.lines().filter(|line| line.contains("): barrier #") && line.contains("took")).count();
+    assert!((lines..=2 * lines).contains(&logged), "{output}");
+}
+
+pub fn register(suite: &mut Suite) {
+    suite.scenario("counted", counted);
+    suite.scenario("held_up", held_up);
+    suite.scenario("late", late);
+    suite.test("records_statistics_and_traffic_add_up", || _ = Job::new("counted", 2).run());
+    suite.test("a_stuck_call_shows_what_it_waits_for", a_stuck_call_shows_what_it_waits_for);
+    suite.test("outliers_are_logged_at_a_limited_rate", || slow_calls(&[("NCCL_DEBUG", "INFO")], "outlier", 1));
+    suite.test("a_threshold_can_be_set_by_name_and_oxcl_log_wins", || {
+        let by_name = ("NCCL_COLLTRACE_SLOW_COLL_THRESHOLD_BY_PG", "ANY:-1,wor:100,other:9000");
+        slow_calls(&[by_name, ("NCCL_DEBUG", "INFO"), ("OXCL_LOG", "warn")], "slow", 0);
+    });
+}
