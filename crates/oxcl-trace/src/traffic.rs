@@ -47,11 +47,11 @@ impl Traffic {
         bump(&self.0[peer].sent[1], bytes);
     }
 
-    /// Counts a chunk from `peer`.
+    /// Counts chunks from `peer`.
     #[inline]
-    pub fn received(&self, peer: usize, bytes: usize) {
-        bump(&self.0[peer].received[0], 1);
-        bump(&self.0[peer].received[1], bytes as u64);
+    pub fn received(&self, peer: usize, chunks: u64, bytes: u64) {
+        bump(&self.0[peer].received[0], chunks);
+        bump(&self.0[peer].received[1], bytes);
     }
 
     /// Counts a wait for `peer`.

@@ -29,13 +29,14 @@ fn time(mut call: impl FnMut(u64)) -> f64 {
 
 fn tracing(ranks: usize) -> f64 {
     let recorder = Recorder::new(ranks, Arc::new(SlowReporter::new(&Config::default(), "", 0, ranks)));
-    let (traffic, fields) = (Traffic::new(ranks), Signature::new(CallKind::AllReduce, DataType::F32, 0).to_words()[2]);
+    let (traffic, fields) =
+        (Traffic::new(ranks), Signature::new(CallKind::AllReduce, DataType::F32, 0).to_words()[2]);
     time(|seq| {
         let (now, words) = (Enqueued::now(), black_box([seq, 1 + seq % SHAPES, fields]));
         recorder.begin(words, now, now.at);
         for peer in 1..black_box(ranks) {
             traffic.sent(peer, 1, words[1]);
-            traffic.received(peer, words[1] as usize);
+            traffic.received(peer, 1, words[1]);
         }
         recorder.finish(words, now.at);
     })
@@ -44,7 +45,11 @@ fn tracing(ranks: usize) -> f64 {
 fn main() -> oxcl::Result<()> {
     println!("{:6.1} ns  two readings of the clock", time(|_| _ = black_box([Ticks::now(), Ticks::now()])));
     for ranks in [2, 4, 8] {
-        println!("{:6.1} ns  all tracing, with a message to and from each of {} peers", tracing(ranks), ranks - 1);
+        println!(
+            "{:6.1} ns  all tracing, with a message to and from each of {} peers",
+            tracing(ranks),
+            ranks - 1
+        );
     }
     let (comm, mut data) = (Communicator::builder().rank(0, 1).build()?, [1.0f32; 2]);
     let whole = time(|_| comm.all_reduce(&mut data, ReduceOp::Sum).unwrap());

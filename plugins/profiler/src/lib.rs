@@ -122,7 +122,8 @@ unsafe fn describe(event: &Descriptor) -> (&'static str, Option<String>, Value) 
             }
             kind::P2P => {
                 let call = event.details.p2p;
-                let details = json!({ "count": call.count, "datatype": text(call.datatype), "peer": call.peer });
+                let details =
+                    json!({ "count": call.count, "datatype": text(call.datatype), "peer": call.peer });
                 ("P2p", text(call.func), details)
             }
             kind::PROXY_OP => {
@@ -139,7 +140,11 @@ unsafe fn describe(event: &Descriptor) -> (&'static str, Option<String>, Value) 
     }
 }
 
-unsafe extern "C" fn start_event(context: *mut c_void, handle: *mut Handle, event: *mut Descriptor) -> Status {
+unsafe extern "C" fn start_event(
+    context: *mut c_void,
+    handle: *mut Handle,
+    event: *mut Descriptor,
+) -> Status {
     // SAFETY: the host passes a valid place, and a descriptor that is filled in.
     let (handle, parent, (category, name, mut details)) =
         unsafe { (&mut *handle, (*event).parent, describe(&*event)) };
@@ -196,6 +201,8 @@ unsafe extern "C" fn finalize(context: *mut c_void) -> Status {
         return Status::SUCCESS;
     };
     // SAFETY: `init` was given this logger.
-    unsafe { say(logger, Level::WARN, 1 << SUBSYSTEM, c"timeline", &format!("cannot write {file}: {error}")) };
+    unsafe {
+        say(logger, Level::WARN, 1 << SUBSYSTEM, c"timeline", &format!("cannot write {file}: {error}"))
+    };
     Status::SYSTEM_ERROR
 }

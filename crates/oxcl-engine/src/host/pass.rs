@@ -210,7 +210,7 @@ impl<'a, O: Observer> Pass<'a, O> {
             self.apply(step, inputs, count);
         }
         for (peer, width) in inputs.iter().filter_map(|input| Some((input.peer?, input.width))) {
-            channels.traffic.received(peer, count * width);
+            channels.traffic.received(peer, 1, (count * width) as u64);
             self.observer.tell((peer, false), TransferSpan::release);
             let Some(link) = channels.get(channel, peer)? else { continue };
             link.release();

@@ -6,11 +6,14 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use oxcl_core::{CallKind, Cause, Protocol, Result, Signature};
+use oxcl_trace::dump::Waiting;
+use oxcl_trace::{Listing, Traffic};
 use oxcl_transport::{Doorbell, Lane, Link, LinkError, Links, Message};
 
 use super::Direction;
 use super::frame::{Frame, Kind};
 use super::operation::Operation;
+use crate::trace::LISTED_AFTER;
 use crate::{Completion, Context, Status};
 
 /// A send of up to this many bytes finishes without waiting for its receive, while the link has room.
@@ -81,6 +84,10 @@ pub(super) struct Exchange {
     links: Links,
     ledger: Ledger,
     turn: Vec<usize>,
+    traffic: Traffic,
+    /// Whether anything has happened since the transfers were listed for dumps, and when they next will be.
+    has_news: bool,
+    listing_due: Option<Instant>,
 }
 
 fn take_number(number: &mut u64) -> u64 {
@@ -294,10 +301,18 @@ impl Exchange {
         let (pairs, numbers, posted, carried, unmatched, finished, failure) = Default::default();
         let ledger =
             Ledger { context, pairs, numbers, posted, carried, doorbell, unmatched, finished, failure };
-        Self { links, ledger, turn: Vec::new() }
+        Self {
+            traffic: ledger.context.traffic(),
+            links,
+            ledger,
+            turn: Vec::new(),
+            has_news: false,
+            listing_due: None,
+        }
     }
 
     pub fn admit(&mut self, mut operation: Operation) {
+        self.has_news = true;
         let ledger = &mut self.ledger;
         let peer = operation.peer().filter(|&peer| peer != ledger.context.rank());
         peer.into_iter().for_each(|peer| self.links.request(peer));
@@ -322,7 +337,7 @@ impl Exchange {
 
     /// Does what can be done without waiting. True if that was anything.
     pub fn advance(&mut self) -> Result<bool, Failure> {
-        let Self { links, ledger, turn } = self;
+        let Self { links, ledger, turn, has_news, .. } = self;
         ledger.context.health.check().map_err(|cause| (None, cause))?;
         links.collect();
         turn.clear();
@@ -342,6 +357,7 @@ impl Exchange {
             }
         }
         ledger.finished.extend(ledger.carried.extract_if(.., |operation| operation.was_carried()));
+        *has_news |= progress;
         ledger.failure.take().map_or(Ok(progress || !ledger.finished.is_empty()), Err)
     }
 
@@ -371,15 +387,40 @@ impl Exchange {
                 nap = nap.min(LAST_WORDS);
             }
         }
-        oxcl_transport::sleep(self.links.open(|peer| self.ledger.listens_to(peer)), doorbell, nap);
+        if self.has_news {
+            match self.listing_due.get_or_insert(now + LISTED_AFTER).checked_duration_since(now) {
+                Some(left) => nap = nap.min(left),
+                None => self.list(),
+            }
+        }
+        let open = self.links.open(|peer| self.ledger.listens_to(peer));
+        context.trace.sleeping(|| oxcl_transport::sleep(open, doorbell, nap));
         Ok(())
+    }
+
+    /// Shows dumps what each transfer waits for.
+    #[cold]
+    fn list(&mut self) {
+        (self.has_news, self.listing_due) = (false, None);
+        let (context, linked) = (&self.ledger.context.clone(), self.links.known());
+        for operation in self.ledger.operations() {
+            let waiting = match operation.peer() {
+                Some(peer) if peer == context.rank() => Waiting::Peer,
+                Some(peer) if !linked.contains(&peer) => Waiting::Link,
+                _ if operation.is_send() => Waiting::Room,
+                _ => Waiting::Data,
+            };
+            operation.list(context, waiting);
+        }
+        let offered = self.ledger.pairs.values_mut().flat_map(|pair| pair.offered.values_mut());
+        offered.chain(&mut self.ledger.posted).for_each(|unmatched| unmatched.list(context, Waiting::Peer));
     }
 
     /// Hands over the outcome of each transfer that has finished.
     pub fn deliver(&mut self, mut settle: impl FnMut(&Completion, Result<Status>)) {
         let Ledger { context, finished, .. } = &mut self.ledger;
-        for operation in finished.drain(..) {
-            context.record_transfer(operation.signature(), operation.enqueued);
+        for mut operation in finished.drain(..) {
+            operation.conclude(context, &self.traffic);
             settle(&operation.done, Ok(Status { source: operation.peer().filter(|_| !operation.is_send()) }));
         }
     }
@@ -387,7 +428,9 @@ impl Exchange {
     /// Fails the communicator, and hands its error to each transfer that has not finished.
     #[cold]
     pub fn fail_all(&mut self, (call, cause): Failure, mut settle: impl FnMut(&Completion, Result<Status>)) {
+        self.list();
         let ledger = &mut self.ledger;
+        ledger.operations().filter_map(|operation| operation.watch.listing.take()).for_each(Listing::keep);
         let failed: Vec<_> =
             ledger.operations().map(|operation| (operation.signature(), operation.done.clone())).collect();
         let error = ledger.context.health.fail(call.or(failed.first().map(|first| first.0)), cause);

@@ -8,6 +8,7 @@
 mod carrier;
 mod exchange;
 mod frame;
+mod observe;
 mod operation;
 
 use std::sync::atomic::Ordering::{Acquire, Release, SeqCst};
@@ -17,6 +18,7 @@ use std::thread::JoinHandle;
 
 use oxcl_core::{Backend, CallKind, DataType, Result, Signature, lock};
 use oxcl_cuda::Stream;
+use oxcl_trace::profile::State;
 use oxcl_transport::Doorbell;
 use smallvec::SmallVec;
 
@@ -110,7 +112,8 @@ pub struct PointToPoint {
 }
 
 impl Shared {
-    fn post(&self, operation: Operation) {
+    fn post(&self, mut operation: Operation) {
+        operation.profile(&self.context);
         self.outstanding.fetch_add(1, SeqCst);
         lock(&self.inbox).operations.push(operation);
         self.has_mail.store(true, Release);
@@ -152,7 +155,11 @@ impl Shared {
         waiter.reset();
         loop {
             if self.has_mail.load(Acquire) && self.has_mail.swap(false, Acquire) {
-                lock(&self.inbox).operations.drain(..).for_each(|operation| exchange.admit(operation));
+                let (event, mut inbox) = (self.context.trace.control(State::Append), lock(&self.inbox));
+                let taken = inbox.operations.len();
+                inbox.operations.drain(..).for_each(|operation| exchange.admit(operation));
+                drop(inbox);
+                event.inspect(|event| event.state(State::AppendEnd(taken)));
             }
             if exchange.advance()? {
                 return Ok(());
@@ -170,7 +177,9 @@ impl Shared {
             if !std::mem::take(&mut woken.unwrap_or_else(PoisonError::into_inner).wanted) {
                 return;
             }
+            self.context.trace.control(State::Active);
             self.drain(patience);
+            self.context.trace.control(State::Idle);
         }
     }
 

@@ -9,6 +9,7 @@ use oxcl_transport::{Doorbell, Message};
 
 use super::carrier::{Carriage, Carrier};
 use super::frame::{Frame, Kind};
+use super::observe::Watch;
 use super::{Direction, Transfer};
 use crate::device::Relay;
 use crate::{Completion, Context};
@@ -20,6 +21,7 @@ pub(super) struct Operation {
     /// Since when it has made no progress, counted from the first sleep after it.
     pub stalled: Option<Instant>,
     pub seq: u64,
+    pub watch: Watch,
     moved: usize,
     /// The way to a buffer in device memory.
     relay: Option<Box<Relay>>,
@@ -31,7 +33,8 @@ pub(super) struct Operation {
 impl Operation {
     pub fn new(transfer: Transfer, relay: Option<Box<Relay>>, done: Arc<Completion>) -> Self {
         let (enqueued, carrier, carriage) = (Enqueued::now(), None, None);
-        Self { transfer, done, enqueued, stalled: None, seq: 0, moved: 0, relay, carrier, carriage }
+        let watch = Watch::new(relay.is_some());
+        Self { transfer, done, enqueued, stalled: None, seq: 0, watch, moved: 0, relay, carrier, carriage }
     }
 
     /// Takes the communicator's carrier, if there is one by now and it suits this transfer.
@@ -85,6 +88,7 @@ impl Operation {
     /// The next bytes of a send, at most `most`. Those of a small send come all at once.
     #[inline]
     pub fn unsent(&mut self, most: usize) -> Result<&[u8]> {
+        self.note_attempt(most);
         match (most.min(self.left()), &mut self.relay) {
             (0, _) => Ok(&[]),
             (len, Some(relay)) => relay.read(self.moved).map(|bytes| &bytes[..len.min(bytes.len())]),
@@ -96,6 +100,7 @@ impl Operation {
     /// Counts `bytes` more as sent or stored.
     #[inline]
     pub fn advance(&mut self, bytes: usize) {
+        self.note_chunk(bytes);
         self.moved += bytes;
         if self.left() == 0 {
             self.relay = None;

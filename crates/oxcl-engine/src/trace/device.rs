@@ -162,7 +162,9 @@ impl Context {
     pub(super) fn device_calls(&self) -> [Vec<OnDevice>; 2] {
         self.note_device_progress();
         let calls = lock(&self.trace.device.calls);
-        let only = |is_wanted: fn(&Signature) -> bool| calls.all.iter().filter(|step| is_wanted(&step.call)).copied().collect();
+        let only = |is_wanted: fn(&Signature) -> bool| {
+            calls.all.iter().filter(|step| is_wanted(&step.call)).copied().collect()
+        };
         [only(|call| is_collective(call.kind)), only(|call| call.backend == Backend::Nccl)]
     }
 

@@ -139,8 +139,7 @@ impl Source for Context {
         let mut unrecorded = self.trace.unrecorded.entries();
         unrecorded.sort_by_key(|call| call.enqueued.at);
         let [collectives, of_pairs] = [&self.collectives, &self.transfers].map(|ring| entries(ring, 0));
-        let ([on_device, on_nccl], mut reader, peers) =
-            (self.device_calls(), Reader::new(self), &self.peers);
+        let ([on_device, on_nccl], mut reader, peers) = (self.device_calls(), Reader::new(self), &self.peers);
 
         let mut dump = dump::Communicator::default();
         (dump.id, dump.job, dump.name) = (Id(peers.id()), Id(peers.job_id()), self.name());

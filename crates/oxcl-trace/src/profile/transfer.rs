@@ -68,9 +68,14 @@ impl TransferSpan {
         step.span.iter().for_each(|span| states.iter().for_each(|&state| span.state(state)));
     }
 
-    /// The chunk that has passed, if one has, is done with. The last one ends the transfer.
+    /// The chunk that has passed is done with. False if none has.
+    pub fn release_chunk(&mut self) -> bool {
+        self.step.take_if(|step| step.passed).is_some()
+    }
+
+    /// The same, and the last of the chunks that were announced ends the transfer.
     pub fn release(&mut self) {
-        if self.step.take_if(|step| step.passed).is_some() && self.begun >= self.steps {
+        if self.release_chunk() && self.begun >= self.steps {
             self.op = None;
         }
     }

@@ -54,7 +54,8 @@ fn unfinished(codepath: &str) {
     if comm.rank() == 0 {
         _ = (sum(), sum());
         std::thread::sleep(pause);
-        let states: Vec<_> = trace::lookup(comm.id()).unwrap().collectives.iter().map(|call| call.state).collect();
+        let states: Vec<_> =
+            trace::lookup(comm.id()).unwrap().collectives.iter().map(|call| call.state).collect();
         assert_eq!(states, [CallState::Done, CallState::Running, CallState::Queued]);
     }
     on_host.barrier().unwrap();
@@ -65,7 +66,9 @@ fn unfinished(codepath: &str) {
     data.stream().synchronize().unwrap();
     let state = comm.trace();
     println!("{:?}", state.collectives.iter().map(|call| call.gpu_ns).collect::<Vec<_>>());
-    assert!(state.collectives.iter().all(|call| call.state == CallState::Done && call.shape.codepath == codepath));
+    assert!(
+        state.collectives.iter().all(|call| call.state == CallState::Done && call.shape.codepath == codepath)
+    );
     let times: Vec<_> = state.collectives.iter().map(|call| call.gpu_ns.map(Duration::from_nanos)).collect();
     let [None, Some(waited), Some(_)] = times[..] else { panic!("{times:?}") };
     assert!(comm.rank() == 1 || waited >= pause / 2, "{waited:?}");

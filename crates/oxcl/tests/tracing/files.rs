@@ -29,15 +29,22 @@ fn every_rank_dumps_on_request_and_at_its_end() {
     job.until("a dump of each rank", |_| folder.dumps().len() == 3);
     let first = folder.dumps();
     for (rank, dump) in first.iter().enumerate() {
-        assert_eq!((dump.rank, dump.world_size, dump.pid, dump.reason), (rank, 3, job.pid(rank), Reason::Request));
+        assert_eq!(
+            (dump.rank, dump.world_size, dump.pid, dump.reason),
+            (rank, 3, job.pid(rank), Reason::Request)
+        );
         let state = &dump.communicators[0];
-        assert_eq!((state.id, state.hosts.len(), state.host()), (first[0].communicators[0].id, 3, &*dump.host));
+        assert_eq!(
+            (state.id, state.hosts.len(), state.host()),
+            (first[0].communicators[0].id, 3, &*dump.host)
+        );
     }
     std::fs::write(folder.0.join("request"), "1").unwrap();
     job.until("new dumps", |_| folder.dumps().iter().zip(&first).all(|(new, old)| new.time > old.time));
     std::fs::write(folder.0.join("go"), "").unwrap();
     job.wait().iter().for_each(|rank| assert!(rank.status.success(), "{}", rank.output));
-    let ends: Vec<_> = folder.dumps().iter().map(|dump| (dump.reason, dump.communicators[0].status)).collect();
+    let ends: Vec<_> =
+        folder.dumps().iter().map(|dump| (dump.reason, dump.communicators[0].status)).collect();
     let closed = (Reason::Close, Status::Closed);
     assert_eq!(ends, [closed, (Reason::Exit, Status::Alive), closed]);
 }
@@ -62,8 +69,11 @@ fn a_failure_is_dumped_also_by_ranks_outside_communication() {
     let folder = Folder::new("failure");
     let mut job = job("fails", 3, &folder).spawn();
     job.expect(0, "failed");
-    let is_settled = |dump: &Dump| dump.communicators[1].failure.as_ref().is_some_and(|failure| failure.settled);
-    let dumps = until("the dumps", || Some(folder.dumps()).filter(|all| all.len() == 3 && all[..2].iter().all(is_settled)));
+    let is_settled =
+        |dump: &Dump| dump.communicators[1].failure.as_ref().is_some_and(|failure| failure.settled);
+    let dumps = until("the dumps", || {
+        Some(folder.dumps()).filter(|all| all.len() == 3 && all[..2].iter().all(is_settled))
+    });
     let [waiting, away] = [0, 1].map(|rank| &dumps[rank].communicators[1]);
     for state in [waiting, away] {
         let failure = state.failure.as_ref().unwrap();
@@ -97,7 +107,10 @@ fn a_waiting_start_up_is_in_the_monitor(_: &str) {
     let builder = |rank| Communicator::builder().rank(rank, 2).unique_id(id.clone()).name("both");
     let first = builder(0).start().unwrap();
     let waiting = until("the start-up", || trace::dump_all().startups.pop());
-    assert_eq!((waiting.rank, waiting.world_size, waiting.name.as_deref(), waiting.failure), (0, 2, Some("both"), None));
+    assert_eq!(
+        (waiting.rank, waiting.world_size, waiting.name.as_deref(), waiting.failure),
+        (0, 2, Some("both"), None)
+    );
     let _both = (builder(1).build().unwrap(), first.wait().unwrap());
     assert_eq!((trace::dump_all().startups.len(), trace::count()), (0, 2));
     assert!(trace::write().unwrap_err().to_string().contains("OXCL_TRACE_DIR"));
@@ -107,7 +120,10 @@ fn a_directory_that_cannot_be_made_is_refused() {
     let folder = Folder::new("refused");
     std::fs::write(folder.0.join("file"), "").unwrap();
     let output = Job::new("joins", 1).env("OXCL_TRACE_DIR", folder.name() + "/file/below").run();
-    assert!(output[0].starts_with("OXCL_TRACE_DIR=") && output[0].contains("cannot make this directory"), "{output:?}");
+    assert!(
+        output[0].starts_with("OXCL_TRACE_DIR=") && output[0].contains("cannot make this directory"),
+        "{output:?}"
+    );
 }
 
 fn streams(_: &str) {
@@ -119,7 +135,8 @@ fn every_call_is_streamed_once_or_counted_as_lost() {
     let folder = Folder::new("lines");
     job("streams", 1, &folder).env("OXCL_TRACE_FORMATS", "lines").run();
     let mut next = 0;
-    for line in folder.read("jsonl").concat().lines().map(|line| serde_json::from_str::<Value>(line).unwrap()) {
+    for line in folder.read("jsonl").concat().lines().map(|line| serde_json::from_str::<Value>(line).unwrap())
+    {
         assert_eq!(line["name"], "two\nlines");
         next += line["lost"].as_u64().unwrap_or_else(|| {
             assert!(line["seq"] == next && line["kind"] == "all-reduce" && line["state"] == "done", "{line}");
@@ -134,12 +151,21 @@ fn the_first_format_still_opens() {
     let stored = include_str!("dump-1.json");
     let dump = Dump::from_json(stored.as_bytes()).unwrap();
     let pair = &dump.communicators[1];
-    assert_eq!((dump.training.job.as_deref(), pair.failure.as_ref().map(|why| &*why.cause)), (Some("a \"job\""), Some("late")));
-    let calls: Vec<_> = pair.collectives.iter().map(|call| (call.seq, &*call.shape.kind, call.step, call.state)).collect();
-    assert_eq!(calls, [(0, "all-reduce", Some(3), CallState::Done), (1, "barrier", Some(3), CallState::Failed)]);
+    assert_eq!(
+        (dump.training.job.as_deref(), pair.failure.as_ref().map(|why| &*why.cause)),
+        (Some("a \"job\""), Some("late"))
+    );
+    let calls: Vec<_> =
+        pair.collectives.iter().map(|call| (call.seq, &*call.shape.kind, call.step, call.state)).collect();
+    assert_eq!(
+        calls,
+        [(0, "all-reduce", Some(3), CallState::Done), (1, "barrier", Some(3), CallState::Failed)]
+    );
     assert!(dump.started < pair.collectives[0].ended.unwrap() && pair.collectives[1].enqueued < dump.time);
 
-    let later = stored.replace(r#"{""#, r#"{"new":[{"x":1}],""#).replace(r#""hosts":{"new":[{"x":1}],"#, r#""hosts":{"#);
+    let later = stored
+        .replace(r#"{""#, r#"{"new":[{"x":1}],""#)
+        .replace(r#""hosts":{"new":[{"x":1}],"#, r#""hosts":{"#);
     let later = later.replace(r#""failed""#, r#""paused""#).replace("barrier", "shuffle");
     let call = Dump::from_json(later.as_bytes()).unwrap().communicators.remove(1).collectives.remove(1);
     assert_eq!((call.state, &*call.shape.kind), (CallState::Unknown, "shuffle"));
@@ -157,10 +183,16 @@ pub fn register(suite: &mut Suite) {
     suite.scenario("waits", a_waiting_start_up_is_in_the_monitor);
     suite.scenario("streams", streams);
     suite.test("every_rank_dumps_on_request_and_at_its_end", every_rank_dumps_on_request_and_at_its_end);
-    suite.test("a_failure_is_dumped_also_by_ranks_outside_communication", a_failure_is_dumped_also_by_ranks_outside_communication);
+    suite.test(
+        "a_failure_is_dumped_also_by_ranks_outside_communication",
+        a_failure_is_dumped_also_by_ranks_outside_communication,
+    );
     suite.test("a_failed_start_up_is_dumped", a_failed_start_up_is_dumped);
     suite.test("a_waiting_start_up_is_in_the_monitor", || _ = Job::new("waits", 1).run());
     suite.test("a_directory_that_cannot_be_made_is_refused", a_directory_that_cannot_be_made_is_refused);
-    suite.test("every_call_is_streamed_once_or_counted_as_lost", every_call_is_streamed_once_or_counted_as_lost);
+    suite.test(
+        "every_call_is_streamed_once_or_counted_as_lost",
+        every_call_is_streamed_once_or_counted_as_lost,
+    );
     suite.test("the_first_format_still_opens", the_first_format_still_opens);
 }

@@ -32,7 +32,8 @@ impl Folder {
 
     /// By rank. Reading them at any moment also shows that none is ever half written.
     fn dumps(&self) -> Vec<Dump> {
-        let mut all: Vec<_> = self.read("json").iter().map(|json| Dump::from_json(json.as_bytes()).unwrap()).collect();
+        let mut all: Vec<_> =
+            self.read("json").iter().map(|json| Dump::from_json(json.as_bytes()).unwrap()).collect();
         all.sort_by_key(|dump| dump.rank);
         all
     }

@@ -79,22 +79,34 @@ fn listens(_: &str) {
         match (heard.event, heard.parent.map(|parent| first.events[parent].event), &heard.states[..]) {
             (Event::Group, None, []) | (Event::ProxyControl, None, [_, ..]) => {}
             (Event::Collective { .. } | Event::PointToPoint { .. }, Some(Event::Group), []) => {}
-            (Event::ProxyOp { .. }, Some(Event::Collective { .. } | Event::PointToPoint { .. }), [State::InProgress]) => {}
+            (
+                Event::ProxyOp { .. },
+                Some(Event::Collective { .. } | Event::PointToPoint { .. }),
+                [State::InProgress],
+            ) => {}
             (
                 Event::ProxyStep { step, .. },
                 Some(Event::ProxyOp { peer, send, steps, chunk_bytes, .. }),
                 [State::SendGpuWait, State::SendPeerWait, State::SendWait(bytes)]
                 | [State::RecvWait, State::RecvFlushWait(bytes), State::RecvGpuWait],
-            ) if step < steps && *bytes <= chunk_bytes => *moved.entry((peer, send)).or_insert(0) += *bytes as u64,
+            ) if step < steps && *bytes <= chunk_bytes => {
+                *moved.entry((peer, send)).or_insert(0) += *bytes as u64
+            }
             other => panic!("{other:?}"),
         }
     }
-    let counted = traffic.iter().flat_map(|peer| [((peer.rank, false), peer.received_bytes), ((peer.rank, true), peer.sent_bytes)]);
+    let counted = traffic
+        .iter()
+        .flat_map(|peer| [((peer.rank, false), peer.received_bytes), ((peer.rank, true), peer.sent_bytes)]);
     assert_eq!(moved, counted.filter(|(_, bytes)| *bytes > 0).collect());
     let of_kind = |kind| first.events.iter().filter(move |heard| heard.event.kind() == kind);
-    let announced = of_kind(Kinds::PROXY_OP).map(|op| if let Event::ProxyOp { steps, .. } = op.event { steps } else { 0 });
+    let announced = of_kind(Kinds::PROXY_OP)
+        .map(|op| if let Event::ProxyOp { steps, .. } = op.event { steps } else { 0 });
     assert_eq!(announced.sum::<u64>(), of_kind(Kinds::PROXY_STEP).count() as u64);
-    assert_eq!([Kinds::GROUP, Kinds::COLLECTIVE, Kinds::POINT_TO_POINT].map(|kind| of_kind(kind).count()), [3, 2, 2]);
+    assert_eq!(
+        [Kinds::GROUP, Kinds::COLLECTIVE, Kinds::POINT_TO_POINT].map(|kind| of_kind(kind).count()),
+        [3, 2, 2]
+    );
 
     // Nothing is wanted now. Then one kind is, which brings its ancestors and no more.
     comm.barrier().unwrap();
@@ -132,17 +144,21 @@ fn beside_the_tests(library: &str) -> String {
 }
 
 fn with_plugin(folder: &Folder) -> Job {
-    let job = Job::new("exchanges", 2).env("NCCL_PROFILER_PLUGIN", beside_the_tests("liboxcl_profiler_example.so"));
+    let job =
+        Job::new("exchanges", 2).env("NCCL_PROFILER_PLUGIN", beside_the_tests("liboxcl_profiler_example.so"));
     job.env("NCCL_PROFILE_DUMP_FILE", folder.name() + "/events").env("NCCL_DEBUG", "INFO")
 }
 
 /// The kinds of event in one of the example's files, each with its parent's.
 fn family(file: &str) -> BTreeSet<String> {
     let marks: Vec<Value> = serde_json::from_str(file).unwrap();
-    let starts: BTreeMap<_, _> = marks.iter().filter(|mark| mark["ph"] == "b").map(|mark| (mark["id"].as_u64(), mark)).collect();
+    let starts: BTreeMap<_, _> =
+        marks.iter().filter(|mark| mark["ph"] == "b").map(|mark| (mark["id"].as_u64(), mark)).collect();
     assert_eq!(2 * starts.len(), marks.len(), "every event stops");
     let name = |mark: &Value| mark["name"].as_str().unwrap().to_owned();
-    let parent = |mark: &Value| starts.get(&mark["args"]["parent"].as_u64()).map_or(String::new(), |parent| name(parent));
+    let parent = |mark: &Value| {
+        starts.get(&mark["args"]["parent"].as_u64()).map_or(String::new(), |parent| name(parent))
+    };
     starts.values().map(|mark| format!("{}>{}", parent(mark), name(mark))).collect()
 }
 
@@ -175,6 +191,12 @@ pub fn register(suite: &mut Suite) {
     suite.scenario("exchanges", exchanges);
     suite.test("a_profiler_hears_every_chunk_in_its_hierarchy", || _ = Job::new("listens", 3).run());
     suite.test("a_profiler_that_panics_fails_no_call", || _ = Job::new("panics", 2).run());
-    suite.test("a_plugin_hears_each_communicator_down_to_the_net_plugin", a_plugin_hears_each_communicator_down_to_the_net_plugin);
-    suite.test("a_plugin_that_is_missing_or_fails_only_turns_profiling_off", a_plugin_that_is_missing_or_fails_only_turns_profiling_off);
+    suite.test(
+        "a_plugin_hears_each_communicator_down_to_the_net_plugin",
+        a_plugin_hears_each_communicator_down_to_the_net_plugin,
+    );
+    suite.test(
+        "a_plugin_that_is_missing_or_fails_only_turns_profiling_off",
+        a_plugin_that_is_missing_or_fails_only_turns_profiling_off,
+    );
 }

@@ -55,7 +55,10 @@ fn counted(_: &str) {
     .unwrap();
 
     let state = comm.trace();
-    assert_eq!((&*state.name, state.status, state.begun, state.collectives.len()), ("data", Status::Alive, 601, 512));
+    assert_eq!(
+        (&*state.name, state.status, state.begun, state.collectives.len()),
+        ("data", Status::Alive, 601, 512)
+    );
     let call = &state.collectives[510];
     assert_eq!((call.seq, call.step, call.state), (599, Some(599), CallState::Done));
     assert!(call.enqueued <= call.started.unwrap() && call.started < call.ended);
@@ -66,7 +69,10 @@ fn counted(_: &str) {
     let own = ["send", "recv"][comm.rank()];
     assert_eq!(totals, [("all-reduce", 600, 9600), ("all-gather", 1, 600_000), (own, 1, 600_000)]);
     let times = &state.statistics[0];
-    assert!(0 < times.min_ns && [times.min_ns, times.p50_ns, times.p90_ns, times.p99_ns, times.max_ns].is_sorted());
+    assert!(
+        0 < times.min_ns
+            && [times.min_ns, times.p50_ns, times.p90_ns, times.p99_ns, times.max_ns].is_sorted()
+    );
     let [peer] = &state.peers[..] else { panic!("{:?}", state.peers) };
     let mut traffic = [9600 + 300_000; 2];
     traffic[comm.rank()] += 600_000;
@@ -77,7 +83,10 @@ fn counted(_: &str) {
     pair.set_name("pair").unwrap();
     pair.close().unwrap();
     let closed = trace::lookup(id).unwrap();
-    assert_eq!((&*closed.name, closed.status, closed.job, trace::count()), ("pair", Status::Closed, comm.id(), 2));
+    assert_eq!(
+        (&*closed.name, closed.status, closed.job, trace::count()),
+        ("pair", Status::Closed, comm.id(), 2)
+    );
     assert!(closed.members.iter().eq([1, 0]));
     (0..40).for_each(|_| drop(comm.subgroup(&[comm.rank()])));
     assert_eq!((trace::count(), trace::lookup(id)), (33, None));
@@ -93,18 +102,27 @@ fn held_up(folder: &str) {
     let watch = || {
         let state = until("the calls to show", || {
             let state = trace::lookup(comm.id()).unwrap();
-            let waiting = state.transfers.iter().filter(|one| !matches!(one.waiting, Waiting::Nothing | Waiting::Link));
+            let waiting =
+                state.transfers.iter().filter(|one| !matches!(one.waiting, Waiting::Nothing | Waiting::Link));
             let is_there = state.collectives.len() == 4 && waiting.filter(|one| !one.send).count() == 2;
             is_there.then_some(state)
         });
-        let calls: Vec<_> = state.collectives.iter().map(|call| (call.seq, &*call.shape.kind, call.state)).collect();
+        let calls: Vec<_> =
+            state.collectives.iter().map(|call| (call.seq, &*call.shape.kind, call.state)).collect();
         let queued = CallState::Queued;
-        assert_eq!(calls[1..], [(1, "all-reduce", CallState::Running), (2, "broadcast", queued), (3, "barrier", queued)]);
+        assert_eq!(
+            calls[1..],
+            [(1, "all-reduce", CallState::Running), (2, "broadcast", queued), (3, "barrier", queued)]
+        );
         let receive = &state.point_to_point[0];
         assert_eq!((receive.state, receive.shape.root), (CallState::Running, Some(1)));
         let incoming = state.transfers.iter().filter(|one| !one.send);
-        let incoming: Vec<_> = incoming.map(|one| (&*one.kind, one.peer, one.bytes, one.bytes_done, one.waiting)).collect();
-        assert_eq!(incoming, [("all-reduce", Some(1), 1 << 20, 0, Waiting::Peer), ("recv", Some(1), 3, 0, Waiting::Peer)]);
+        let incoming: Vec<_> =
+            incoming.map(|one| (&*one.kind, one.peer, one.bytes, one.bytes_done, one.waiting)).collect();
+        assert_eq!(
+            incoming,
+            [("all-reduce", Some(1), 1 << 20, 0, Waiting::Peer), ("recv", Some(1), 3, 0, Waiting::Peer)]
+        );
         let outgoing = state.transfers.iter().find(|one| one.send).unwrap();
         assert!(0 < outgoing.chunks_done && outgoing.chunks_done < outgoing.chunks, "{outgoing:?}");
         println!("seen");
@@ -134,7 +152,11 @@ fn held_up(folder: &str) {
 
 fn a_stuck_call_shows_what_it_waits_for() {
     let folder = Folder::new("held-up");
-    let mut job = Job::new("held_up", 2).argument(folder.name()).env("OXCL_VERY_SLOW_CALL", 0.3).env("OXCL_LOG", "warn").spawn();
+    let mut job = Job::new("held_up", 2)
+        .argument(folder.name())
+        .env("OXCL_VERY_SLOW_CALL", 0.3)
+        .env("OXCL_LOG", "warn")
+        .spawn();
     job.expect(0, "seen");
     job.expect(0, "warning: all-reduce #1 (262144 x f32, sum) has been waiting");
     job.expect(0, r#"for rank 1 [rank 0 of "world""#);
@@ -170,7 +192,9 @@ pub fn register(suite: &mut Suite) {
     suite.scenario("late", late);
     suite.test("records_statistics_and_traffic_add_up", || _ = Job::new("counted", 2).run());
     suite.test("a_stuck_call_shows_what_it_waits_for", a_stuck_call_shows_what_it_waits_for);
-    suite.test("outliers_are_logged_at_a_limited_rate", || slow_calls(&[("NCCL_DEBUG", "INFO")], "outlier", 1));
+    suite.test("outliers_are_logged_at_a_limited_rate", || {
+        slow_calls(&[("NCCL_DEBUG", "INFO")], "outlier", 1)
+    });
     suite.test("a_threshold_can_be_set_by_name_and_oxcl_log_wins", || {
         let by_name = ("NCCL_COLLTRACE_SLOW_COLL_THRESHOLD_BY_PG", "ANY:-1,wor:100,other:9000");
         slow_calls(&[by_name, ("NCCL_DEBUG", "INFO"), ("OXCL_LOG", "warn")], "slow", 0);
