@@ -82,9 +82,6 @@ fn a_failure_is_dumped_also_by_ranks_outside_communication() {
     assert_eq!((waiting.begun, away.begun, waiting.collectives[1].state), (2, 1, CallState::Failed));
     assert!(waiting.transfers.iter().any(|one| (one.peer, one.waiting) == (Some(1), Waiting::Peer)));
     assert_eq!((dumps[2].communicators[0].status, dumps[2].training.step), (Status::Alive, Some(3)));
-    if let Ok(path) = std::env::var("TEST_SAMPLE_DUMP") {
-        std::fs::write(path, dumps[0].to_json()).unwrap();
-    }
 }
 
 fn joins(_: &str) {
