@@ -3,11 +3,12 @@
 //! While the CPU works on one window, a private stream copies the other. It is not the caller's stream, which
 //! may be waiting for a peer by then.
 
+use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use oxcl_core::{Cause, Error, Result, lock};
-use oxcl_cuda::{Device, Event, OwnedStream, Pinned, Stream};
+use oxcl_cuda::{Device, Event, OwnedStream, Pinned, Slice, Stream};
 use oxcl_transport::{Mapping, Message};
 
 use super::words::Words;
@@ -39,6 +40,12 @@ pub(crate) fn catch_up(context: &Context, stream: Stream, patience: &Patience) -
     // Other threads may keep the stream busy for ever.
     let now = Event::after(stream).map_err(own_fault(context))?;
     wait_until(context, patience, || now.is_reached())
+}
+
+/// What the unpack kernel has found, when it refuses a page.
+pub(super) fn stray_page() -> Error {
+    let message = "the net plugin is failing: it described a page outside its bounce buffer or the receive";
+    Error::System { message: message.to_owned() }
 }
 
 /// Two windows of pinned memory, and the stream that copies them.
@@ -152,6 +159,28 @@ impl Relay {
     pub(super) fn by(mut self, courier: Box<dyn Courier>) -> Self {
         self.lane = Some(Lane::Lent(courier));
         self
+    }
+
+    /// The message's GPU, if the driver may be called for its sake.
+    pub fn device(&self) -> Option<&'static Device> {
+        Some(self.device).filter(|_| !matches!(self.lane, Some(Lane::Lent(_))))
+    }
+
+    /// Has the GPU put the pages that a net plugin has landed into their place in the message, and waits.
+    pub fn gather(&mut self, slices: &[Slice]) -> Result<()> {
+        let lane = match &mut self.lane {
+            Some(lane) => lane,
+            none => none.insert(Lane::take(self.device)?),
+        };
+        let Lane::Own(OwnLane { stream, memory, .. }) = &*lane else {
+            unreachable!("a courier has no device")
+        };
+        // No byte passes through the windows, so their first word is free.
+        memory.get(0).store(0, SeqCst);
+        // SAFETY: the slices lie within the message, and their lease outlives this relay.
+        unsafe { oxcl_cuda::unpack(**stream, slices, memory.address(0)) }?;
+        lane.settle(&self.context, self.timeout)?;
+        if memory.get(0).load(SeqCst) == 0 { Ok(()) } else { Err(stray_page()) }
     }
 
     /// Some bytes from `offset` on: all of a message of up to one window. Those before `offset` are done with.

@@ -4,6 +4,8 @@
 //! the proxy thread runs the schedule on it and says so; the stream copies the result in. With two slots, the
 //! copies of one chunk overlap with the exchange of the other. The proxy never calls the driver.
 
+mod unpack;
+
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
@@ -13,6 +15,7 @@ use std::time::{Duration, Instant};
 use oxcl_core::{Cause, Error, ReduceOp, Result, Scalar, Signature};
 use oxcl_schedule::{Action, Layout, Place, Schedule, Source, Span};
 
+use self::unpack::{Diverted, Move, Mover, Unpacker};
 use super::lockstep::Lockstep;
 use super::timeline::Board;
 use super::words::Words;
@@ -28,6 +31,8 @@ const COPIED_OUT: usize = 0;
 const EXCHANGED: usize = 16;
 /// Two more words hold the factors of the chunks in the slots, where those come from the device.
 const FACTORS: usize = 32;
+/// The unpack kernel sets this one if a net plugin describes a page out of bounds.
+const REFUSED: usize = 48;
 const HEAD: usize = 4096;
 /// How long the proxy stays awake for the next chunk.
 const LINGER: Duration = Duration::from_micros(500);
@@ -42,7 +47,9 @@ fn slot(chunk: u64, side: usize) -> usize {
 struct Chunk {
     number: u64,
     signature: Signature,
-    plan: Arc<Plan>,
+    /// `None` in the chunk that ends a call whose results the GPU gathers. It only checks how that went.
+    plan: Option<Arc<Plan>>,
+    moves: Vec<Move>,
     op: ReduceOp,
     factor_is_copied: bool,
     timeout: Duration,
@@ -73,6 +80,11 @@ pub trait Exchanger: Send {
     /// # Safety
     /// The buffers of `work` are host memory, valid for their layouts, which nothing else uses.
     unsafe fn run(&mut self, work: &Work<'_>) -> Result<(), Cause>;
+
+    /// Whether it does just what the schedule says, so that parts of that may be done another way.
+    fn follows_schedules(&self) -> bool {
+        false
+    }
 }
 
 /// The host executor, on links of its own.
@@ -90,6 +102,10 @@ impl Native {
 }
 
 impl Exchanger for Native {
+    fn follows_schedules(&self) -> bool {
+        true
+    }
+
     unsafe fn run(&mut self, work: &Work<'_>) -> Result<(), Cause> {
         // SAFETY: the caller's promise.
         unsafe { self.executor.run(work) }?;
@@ -101,6 +117,7 @@ impl Exchanger for Native {
 struct Proxy {
     context: Arc<Context>,
     exchanger: Box<dyn Exchanger>,
+    mover: Option<Mover>,
     memory: Words,
     board: Board,
     exchanging: Arc<Exchanging>,
@@ -138,13 +155,17 @@ impl Proxy {
     }
 
     fn exchange(&mut self, chunk: &Chunk) -> Result<(), Cause> {
+        // The stream copies a chunk out once it has gathered the one before last, or all if it is the check.
+        let gathered = chunk.number - u64::from(chunk.plan.is_some());
+        self.mover.iter_mut().try_for_each(|mover| mover.settle(gathered))?;
+        let Some(plan) = &chunk.plan else { return Ok(()) };
         let factor = || {
             let bytes = self.memory.get(FACTORS + chunk.number as usize % 2).load(Relaxed).to_ne_bytes();
             ReduceOp::PreMulSum(Scalar::from_bytes(chunk.signature.dtype, bytes))
         };
         let work = Work {
             signature: chunk.signature,
-            plan: &chunk.plan,
+            plan,
             op: if chunk.factor_is_copied { factor() } else { chunk.op },
             input: self.memory.as_ptr().wrapping_add(slot(chunk.number, 0)),
             input_layout: Layout::Listed(&chunk.spans[0]),
@@ -154,7 +175,10 @@ impl Proxy {
         };
         self.exchanging.0.store(true, Relaxed);
         // SAFETY: the spans lie within the slots, which the stream leaves alone until the chunk is exchanged.
-        unsafe { self.exchanger.run(&work) }?;
+        unsafe {
+            self.exchanger.run(&work)?;
+            self.mover.iter_mut().try_for_each(|mover| mover.run(chunk.number, &work, &chunk.moves))?;
+        }
         self.board.beat();
         self.exchanging.0.store(false, Relaxed);
         Ok(())
@@ -208,7 +232,7 @@ impl Slice<'_> {
     }
 
     /// Where the slices lie in the two slots, and the copies that fill the first and empty the second.
-    fn lay_out(&self, schedule: &Schedule) -> ([Vec<Span>; 2], [Vec<Copy>; 2]) {
+    fn lay_out(&self, schedule: &Schedule, diverted: &Diverted) -> ([Vec<Span>; 2], [Vec<Copy>; 2]) {
         let blocks = schedule.blocks as usize;
         let mut spans = [(); 2].map(|()| vec![Span { offset: 0, len: 0 }; blocks]);
         let mut copied = [(); 2].map(|()| vec![false; blocks]);
@@ -217,6 +241,7 @@ impl Slice<'_> {
             spans[side][block as usize].len = self.count(place, block).unwrap_or(0);
             copied[side][block as usize] |= copy;
         };
+        diverted.sends.iter().for_each(|send| note(send.from, send.block, send.from == Place::Input));
         for round in &schedule.rounds {
             round.sends.iter().for_each(|send| note(send.from, send.block, send.from == Place::Input));
             for step in &round.steps {
@@ -263,6 +288,7 @@ pub(super) struct StagedPath {
     memory: Words,
     proxy: Sender<Chunk>,
     chunks: u64,
+    unpacker: Option<Unpacker>,
     /// The proxy outlives the borrow of a plan, so it gets copies. The latest is last.
     plans: Vec<Arc<Plan>>,
 }
@@ -273,10 +299,12 @@ impl StagedPath {
         let exchanging = Arc::new(Exchanging(AtomicBool::new(false)));
         timeline.watch(exchanging.clone());
         let (context, board) = (timeline.context().clone(), timeline.board().clone());
-        let proxy = Proxy { context, exchanger, memory: memory.clone(), board, exchanging };
+        let unpacker = exchanger.follows_schedules().then(|| Unpacker::new(timeline, &memory));
+        let (unpacker, mover) = unpacker.transpose()?.flatten().unzip();
+        let proxy = Proxy { context, exchanger, mover, memory: memory.clone(), board, exchanging };
         let (sender, chunks) = mpsc::channel();
         oxcl_core::spawn("oxcl-gpu-proxy", move || proxy.serve(&chunks))?;
-        Ok(Self { memory, proxy: sender, chunks: 0, plans: Vec::new() })
+        Ok(Self { memory, proxy: sender, chunks: 0, unpacker, plans: Vec::new() })
     }
 
     fn plan(&mut self, schedule: &Schedule) -> Arc<Plan> {
@@ -298,7 +326,8 @@ impl StagedPath {
                 message: "the call has too many parts to stage on the host".to_owned(),
             });
         }
-        let mut previous: Option<(u64, Vec<Copy>)> = None;
+        let (signature, op, timeout) = (work.signature, work.op, work.patience.timeout);
+        let (mut previous, mut gathers) = (None, false);
         for index in 0.. {
             let slice = Slice { work, start: index * len, len };
             let pruned = slice.pruned();
@@ -306,7 +335,13 @@ impl StagedPath {
             let ended = schedule.rounds.iter().all(|round| round.sends.is_empty() && round.steps.is_empty());
             let mut next = None;
             if !ended {
-                let (spans, [out, back]) = slice.lay_out(schedule);
+                let (rest, diverted) =
+                    self.unpacker.as_ref().and_then(|it| it.divert(&signature, schedule)).unzip();
+                let (schedule, diverted) = (rest.as_ref().unwrap_or(schedule), diverted.unwrap_or_default());
+                let planned = self.unpacker.as_mut().map(|unpacker| unpacker.plan(&slice, &diverted));
+                let (moves, rows) = planned.transpose()?.unwrap_or_default();
+                gathers |= !rows.is_empty();
+                let (spans, [out, back]) = slice.lay_out(schedule, &diverted);
                 let number = self.chunks + 1;
                 // SAFETY: the caller's promise.
                 unsafe { self.copy(queue, number, 0, &out) }?;
@@ -317,27 +352,53 @@ impl StagedPath {
                     unsafe { queue.stream.copy(word, factor, work.signature.dtype.size()) }?;
                 }
                 queue.ops.write(self.memory.address(COPIED_OUT), number);
-                let (signature, op, timeout) = (work.signature, work.op, work.patience.timeout);
-                let (plan, factor_is_copied) = (self.plan(schedule), queue.factor_at.is_some());
-                let chunk = Chunk { number, signature, plan, op, factor_is_copied, timeout, spans };
+                let (plan, factor_is_copied) = (Some(self.plan(schedule)), queue.factor_at.is_some());
+                let chunk = Chunk { number, signature, plan, moves, op, factor_is_copied, timeout, spans };
                 // The proxy holds the receiver until this sender is dropped.
                 _ = self.proxy.send(chunk);
-                (self.chunks, next) = (number, Some((number, back)));
+                (self.chunks, next) = (number, Some((number, back, rows)));
             }
-            if let Some((number, back)) = std::mem::replace(&mut previous, next) {
+            if let Some((number, back, rows)) = std::mem::replace(&mut previous, next) {
                 if lockstep.has_siblings() {
                     queue.flush()?;
                     lockstep.meet(work, index - 1);
                 }
                 queue.ops.wait(self.memory.address(EXCHANGED), number);
                 // SAFETY: the caller's promise.
-                unsafe { self.copy(queue, number, 1, &back) }?;
+                unsafe {
+                    self.copy(queue, number, 1, &back)?;
+                    self.unpacker
+                        .iter()
+                        .try_for_each(|unpacker| unpacker.gather(queue, &signature, &rows))?;
+                }
             }
             if ended {
                 break;
             }
         }
+        if gathers {
+            self.check_gathering(queue, work);
+        }
         Ok(())
+    }
+
+    /// Holds the stream in the call until the proxy has seen whether the kernel refused a page.
+    fn check_gathering(&mut self, queue: &mut Queue<'_>, work: &Work<'_>) {
+        self.chunks += 1;
+        let (number, Work { signature, op, .. }, timeout) = (self.chunks, *work, work.patience.timeout);
+        let (plan, moves, spans) = Default::default();
+        _ = self.proxy.send(Chunk {
+            number,
+            signature,
+            plan,
+            moves,
+            op,
+            factor_is_copied: false,
+            timeout,
+            spans,
+        });
+        queue.ops.write(self.memory.address(COPIED_OUT), number);
+        queue.ops.wait(self.memory.address(EXCHANGED), number);
     }
 
     /// Queues the copies to a chunk's input slot (side 0), or from its output slot (side 1).

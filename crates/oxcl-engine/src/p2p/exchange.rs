@@ -11,6 +11,7 @@ use oxcl_trace::{Listing, Traffic};
 use oxcl_transport::{Doorbell, Lane, Link, LinkError, Links, Message};
 
 use super::Direction;
+use super::direct::Route;
 use super::frame::{Frame, Kind};
 use super::operation::Operation;
 use crate::trace::LISTED_AFTER;
@@ -40,6 +41,8 @@ struct Pair {
     accepted: Vec<Operation>,
     /// In the order accepted, which is the order of their chunks.
     receiving: VecDeque<Operation>,
+    /// Sends, and receives, that go from buffer to buffer, each in the order accepted.
+    direct: [VecDeque<Operation>; 2],
     /// Whether a chunk has passed since the last sleep. That is progress for the transfers behind it too.
     moved: bool,
 }
@@ -47,6 +50,7 @@ struct Pair {
 impl Pair {
     fn operations(&mut self) -> impl Iterator<Item = &mut Operation> {
         let queues = self.unannounced.iter_mut().chain(&mut self.sending).chain(&mut self.receiving);
+        let queues = queues.chain(self.direct.iter_mut().flatten());
         queues.chain(self.offered.values_mut()).chain(&mut self.unflushed).chain(&mut self.accepted)
     }
 }
@@ -117,11 +121,13 @@ impl Ledger {
         if frame.carried {
             receive.seek_carrier(&self.context);
         }
-        let cause = if (Frame { carried: frame.carried, ..receive.frame(frame.kind) }) != frame {
+        let ours = Frame { carried: frame.carried, direct: frame.direct, ..receive.frame(frame.kind) };
+        let cause = if ours != frame {
             let mut send = Signature::new(CallKind::Send, frame.dtype, frame.count);
             (send.seq, send.root) = (frame.seq, rank as u32);
             Cause::mismatch([(peer, send), (rank, receive.signature())])
         } else if frame.kind == Kind::Offer {
+            receive.route = if frame.direct { Route::Undecided } else { Route::Chunks };
             return self.pairs.entry(peer).or_default().unannounced.push_back(receive);
         } else if let Err(error) = store(&mut receive) {
             Cause::broken(rank, error)
@@ -179,7 +185,9 @@ impl Ledger {
                 let mut send = pair.offered.remove(&frame.seq).ok_or(malformed)?;
                 send.carrier.take_if(|_| !frame.carried);
                 send.hand_over(&self.doorbell);
-                if frame.carried { self.carried.push(send) } else { pair.sending.push_back(send) }
+                let queue =
+                    if send.go_direct(frame.direct) { &mut pair.direct[0] } else { &mut pair.sending };
+                if frame.carried { self.carried.push(send) } else { queue.push_back(send) }
             }
             Kind::Chunk => {
                 let Pair { receiving, moved, .. } = self.pairs.get_mut(&peer).ok_or(malformed.clone())?;
@@ -228,9 +236,10 @@ impl Ledger {
                 next.seek_carrier(&self.context);
             }
             let len = if kind == Kind::Whole { next.left() } else { 0 };
+            let routed = if kind == Kind::Whole { Ok(true) } else { next.choose_route(link) };
             let header = next.frame(kind).encode();
-            let payload = next.unsent(len).map_err(LinkError::from);
-            let taken = payload.and_then(|payload| link.try_send(header, payload, Protocol::Simple));
+            let taken = routed
+                .and_then(|routed| Ok(routed && link.try_send(header, next.unsent(len)?, Protocol::Simple)?));
             if !matches!(taken, Ok(true)) {
                 pair.unannounced.push_front(next);
                 taken?;
@@ -244,6 +253,7 @@ impl Ledger {
                     next.hand_over(&self.doorbell);
                     pair.accepted.push(next);
                 }
+                Kind::Accept if next.go_direct(true) => pair.direct[1].push_back(next),
                 Kind::Accept => pair.receiving.push_back(next),
                 _ => pair.unflushed.push(next),
             }
@@ -259,6 +269,14 @@ impl Ledger {
             send.advance(len);
             (progress, pair.moved, sent) = (true, true, sent + len);
             pair.unflushed.extend(pair.sending.pop_front_if(|send| send.left() == 0));
+        }
+        for queue in &mut pair.direct {
+            while let Some(oldest) = queue.front_mut()
+                && let passed @ 1.. = oldest.advance_direct()?
+            {
+                (progress, pair.moved, sent) = (true, true, sent + if oldest.is_send() { passed } else { 0 });
+                self.finished.extend(queue.pop_front_if(|oldest| oldest.left() == 0));
+            }
         }
         self.context.bytes_sent.fetch_add(sent as u64, Relaxed);
         if link.flush()? {

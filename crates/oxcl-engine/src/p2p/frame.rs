@@ -25,17 +25,21 @@ pub(super) struct Frame {
     pub tag: u32,
     /// Whether its sender would have the carrier move the bytes.
     pub carried: bool,
+    /// Whether its sender can move the bytes [directly](super::direct).
+    pub direct: bool,
 }
 
 impl Frame {
     pub fn encode(&self) -> Header {
-        let small = u64::from(self.carried) << 16 | (self.dtype as u64) << 8 | self.kind as u64;
+        let routes = u64::from(self.direct) << 17 | u64::from(self.carried) << 16;
+        let small = routes | (self.dtype as u64) << 8 | self.kind as u64;
         [self.seq, self.count, u64::from(self.tag) << 32 | small]
     }
 
     pub fn decode([seq, count, fields]: Header) -> Option<Self> {
         let kind = *[Kind::Whole, Kind::Offer, Kind::Accept, Kind::Chunk].get(fields as u8 as usize)?;
         let dtype = *DataType::ALL.get(fields as u16 as usize >> 8)?;
-        Some(Self { kind, seq, count, dtype, tag: (fields >> 32) as u32, carried: fields >> 16 & 1 == 1 })
+        let [carried, direct] = [16, 17].map(|bit| fields >> bit & 1 == 1);
+        Some(Self { kind, seq, count, dtype, tag: (fields >> 32) as u32, carried, direct })
     }
 }

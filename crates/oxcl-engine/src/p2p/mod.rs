@@ -6,6 +6,7 @@
 #![allow(unsafe_code)]
 
 mod carrier;
+mod direct;
 mod exchange;
 mod frame;
 mod observe;

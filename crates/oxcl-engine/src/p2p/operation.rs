@@ -8,6 +8,7 @@ use oxcl_trace::Enqueued;
 use oxcl_transport::{Doorbell, Message};
 
 use super::carrier::{Carriage, Carrier};
+use super::direct::Route;
 use super::frame::{Frame, Kind};
 use super::observe::Watch;
 use super::{Direction, Transfer};
@@ -24,7 +25,9 @@ pub(super) struct Operation {
     pub watch: Watch,
     moved: usize,
     /// The way to a buffer in device memory.
-    relay: Option<Box<Relay>>,
+    pub relay: Option<Box<Relay>>,
+    /// After the relay, whose drop waits for any kernel that reads what the route holds.
+    pub route: Route,
     /// What is to move its bytes in place of the link, until either end declines.
     pub carrier: Option<Arc<dyn Carrier>>,
     carriage: Option<Carriage>,
@@ -32,9 +35,21 @@ pub(super) struct Operation {
 
 impl Operation {
     pub fn new(transfer: Transfer, relay: Option<Box<Relay>>, done: Arc<Completion>) -> Self {
-        let (enqueued, carrier, carriage) = (Enqueued::now(), None, None);
+        let (enqueued, route, carrier, carriage) = (Enqueued::now(), Route::Undecided, None, None);
         let watch = Watch::new(relay.is_some());
-        Self { transfer, done, enqueued, stalled: None, seq: 0, watch, moved: 0, relay, carrier, carriage }
+        Self {
+            transfer,
+            done,
+            enqueued,
+            stalled: None,
+            seq: 0,
+            watch,
+            moved: 0,
+            relay,
+            route,
+            carrier,
+            carriage,
+        }
     }
 
     /// Takes the communicator's carrier, if there is one by now and it suits this transfer.
@@ -76,7 +91,8 @@ impl Operation {
 
     pub fn frame(&self, kind: Kind) -> Frame {
         let Transfer { count, dtype, tag, .. } = self.transfer;
-        Frame { kind, seq: self.seq, count: count as u64, dtype, tag, carried: self.carrier.is_some() }
+        let (carried, direct) = (self.carrier.is_some(), self.is_direct());
+        Frame { kind, seq: self.seq, count: count as u64, dtype, tag, carried, direct }
     }
 
     pub fn signature(&self) -> Signature {

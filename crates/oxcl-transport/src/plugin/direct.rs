@@ -21,7 +21,7 @@ use crate::{Header, LinkError};
 
 const LABEL_WORDS: usize = 8;
 /// Receives of slices that may be open, or held for the GPU. Each may also have a flush open.
-const RECEIVES: usize = 8;
+pub(super) const RECEIVES: usize = 8;
 const _: () = assert!(2 * RECEIVES < MOST_REQUESTS && RECEIVES <= unpack::DEPTH);
 
 pub(super) struct Transfer {
@@ -137,6 +137,10 @@ impl Channel {
             landed: VecDeque::new(),
         });
         self.started
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.transfers.is_empty()
     }
 
     pub fn transfer(&mut self, number: u64) -> Option<&mut Transfer> {

@@ -41,6 +41,8 @@ pub struct Direct(pub(super) Arc<Shared>);
 impl Direct {
     /// A transfer is cut into slices of at most this many bytes.
     pub const SLICE: usize = 1 << 20;
+    /// No more slices are received while this many have landed and are not gathered.
+    pub const MOST_HELD: usize = super::direct::RECEIVES;
 
     /// Whether the plugin has connected. Until then, no buffer can be lent.
     pub fn is_up(&self) -> Result<bool, LinkError> {

@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use oxcl_core::{Protocol, Result, Transport, lock};
 
 use super::Terms;
-use super::lease::Direct;
+use super::lease::{Direct, Way};
 use super::messages::{Inbox, Outbox};
 use super::pump::Pump;
 use super::state::{Side, State};
@@ -133,9 +133,11 @@ impl Link for PluginLink {
     }
 }
 
-/// The pump closes the connections, so that a slow plugin holds up nobody.
+/// The plugin lets go of others' memory now. The pump closes the rest.
 impl Drop for PluginLink {
     fn drop(&mut self) {
+        let mut state = lock(&self.shared.state);
+        [Way::Out, Way::In].into_iter().for_each(|way| state.sever(way));
         self.shared.dropped.store(true, Release);
         self.pump.ring();
     }

@@ -128,7 +128,14 @@ impl State {
 
     /// Fails if waiting for `side` is in vain.
     pub fn verdict(&self, side: Side) -> Result<(), LinkError> {
+        // A peer may leave once its end of a direct transfer is done, which is sooner than ours.
+        let works = |way: Way| self.broken[Side::Direct(way).index()].is_none();
+        let is_busy =
+            |way: Way| works(way) && self.channels[way as usize].as_ref().is_some_and(|it| !it.is_idle());
+        let waits =
+            || matches!(side, Side::Inbox) && !self.expired && (is_busy(Way::Out) || is_busy(Way::In));
         match &self.broken[side.index()] {
+            _ if self.hung_up && waits() => Ok(()),
             Some(told @ LinkError::Unreachable(_)) => Err(told.clone()),
             broken if self.hung_up && (broken.is_some() || self.expired || !self.is_up()) => {
                 Err(LinkError::Closed)

@@ -1,5 +1,16 @@
-//! Tests of plugins.
+//! The public API over net plugins: the example, and the strict one that wraps it.
+
+#![allow(unsafe_code)]
+
+mod calls;
+mod contract;
+mod failures;
+mod support;
 
 fn main() {
-    oxcl_testkit::Suite::default().run()
+    let mut suite = oxcl_testkit::Suite::default();
+    calls::register(&mut suite);
+    contract::register(&mut suite);
+    failures::register(&mut suite);
+    suite.run()
 }
