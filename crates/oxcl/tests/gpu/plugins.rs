@@ -62,7 +62,7 @@ fn sends(argument: &str) {
 
 fn stray_page(kind: &str) {
     let ((comm, stream), len) = (join(), 64 << 10);
-    let mut data = DeviceBuffer::from_slice(&stream, &vec![comm.rank() as u8 + 1; 2 * len]).unwrap();
+    let data = DeviceBuffer::from_slice(&stream, &vec![comm.rank() as u8 + 1; 2 * len]).unwrap();
     // SAFETY: it is the first half of the buffer, which nothing else uses meanwhile.
     let mut front = unsafe { oxcl::cuda::view(data.as_ptr(), len, stream.as_raw()) };
     let outcome = match (kind, comm.rank()) {
@@ -77,7 +77,8 @@ fn stray_page(kind: &str) {
         assert!(error.contains("a page outside its bounce buffer or the receive"), "{error}");
         assert!(got[..4096].iter().chain(&got[len..]).all(|&byte| byte == 2), "the page was written");
     }
-    _ = comm.all_reduce(&mut data, ReduceOp::Sum);
+    // Rank 0 stays until rank 1 has failed.
+    assert!(comm.barrier().is_err());
 }
 
 /// The kernel that was queued to gather must spoil the output instead.
