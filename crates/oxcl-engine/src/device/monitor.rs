@@ -152,4 +152,5 @@ pub(super) fn run(shared: Arc<Shared>) {
     let resources = (std::mem::take(&mut state.watched), std::mem::take(&mut state.kept));
     drop(state);
     drop((watched, resources));
+    shared.context.drop_timers();
 }

@@ -173,7 +173,8 @@ fn drive(
             let peers =
                 code.outgoing.iter().map(|to| to.0).chain(code.values.iter().filter_map(|value| value.peer));
             if channels.open(peers, program.tiling.channels) {
-                waits.end(context, channels, waiter.catch_up());
+                // The time that links take to open is no peer's fault.
+                (waits.delay, waits.listing) = (None, None);
                 waiter.reset();
                 continue;
             }

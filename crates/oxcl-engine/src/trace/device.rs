@@ -182,6 +182,11 @@ impl Context {
         }
     }
 
+    /// Gives the driver its events back, on a thread that may block.
+    pub(crate) fn drop_timers(&self) {
+        *lock(&self.trace.device.samples) = Samples::default();
+    }
+
     #[inline]
     fn read_gpu_times(&self) {
         let next = self.trace.device.next_sample.load(Relaxed);
