@@ -43,4 +43,5 @@ def compare(oxcl: Path, sizes: Sequence[int], rounds: int) -> str:
     times = ["oxcl, µs", "Open MPI, µs", "memcpy, µs"]
     header = ["Size", *times, "Open MPI's best form", "Open MPI / oxcl", "Share of memcpy's speed"]
     rows = [measure(oxcl, size, rounds) for size in sizes]
-    return f"Put with signal, half a round trip, 2 ranks: median of {rounds} runs\n\n{report.table(header, rows)}"
+    title = f"Put with signal, half a round trip, 2 ranks: median of {rounds} runs"
+    return f"{title}\n\n{report.table(header, rows)}"

@@ -161,6 +161,11 @@ impl Args {
         Ok(())
     }
 
+    /// NCCL takes only sends that have a place in their stream, and an exchange of those needs a group.
+    fn is_queued(&self) -> bool {
+        (self.call, self.backend, self.mode) == (Op::SendRecv, Some(Backend::Nccl), Mode::Blocking)
+    }
+
     fn reduction(&self) -> Option<OpKind> {
         self.call.kind().reduces().then(|| self.reduction.unwrap_or(OpKind::Sum))
     }
@@ -188,6 +193,9 @@ impl Args {
         };
         let sizes = if self.call == Op::Barrier { &[0][..] } else { &self.sizes };
         let place = buffer::Place::new(self.device, &comm)?;
+        if let (buffer::Place::Gpu(stream), true) = (&place, self.is_queued()) {
+            comm.prepare(stream.device())?;
+        }
         let mut report = Report::new(self, &comm, sizes.len());
         let mut wrong = 0;
         for &size in sizes {

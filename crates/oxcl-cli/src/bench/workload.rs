@@ -156,6 +156,10 @@ impl Maker<'_> {
         match (shape.op, args.uneven) {
             (Op::Barrier, _) => make!(Call::barrier()),
             (Op::Broadcast, _) => make!(Call::broadcast(input, root)),
+            (Op::SendRecv, _) if args.is_queued() => {
+                make!(Call::recv(output, shape.previous_rank(), 0).queued())?;
+                make!(Call::send(input, shape.next_rank(), 0).queued())
+            }
             (Op::SendRecv, _) => {
                 make!(Call::recv(output, shape.previous_rank(), 0))?;
                 make!(Call::send(input, shape.next_rank(), 0))
