@@ -28,8 +28,8 @@ use std::thread::JoinHandle;
 use oxcl_core::fork::Maker;
 use oxcl_core::{CallKind, Cause, DataType, Error, Result, Signature, lock};
 use oxcl_cuda::{Device, Stream};
-use oxcl_trace::dump;
 use oxcl_trace::mapper::Mapped;
+use oxcl_trace::{Enqueued, dump};
 
 use self::line::{Line, Lines};
 use self::part::{Data, Part, Sent};
@@ -88,11 +88,22 @@ struct Shared {
 }
 
 /// Lists a call as unfinished while it lives.
-struct Unfinished<'a>(&'a Shared, (CallKind, u64));
+struct Unfinished<'a> {
+    shared: &'a Shared,
+    call: Signature,
+    since: Enqueued,
+}
+
+impl Unfinished<'_> {
+    /// Puts a call that has succeeded on record. Quicker calls are only counted, since a record would slow them.
+    fn finish(self) {
+        self.shared.context.record_transfer(self.call, self.since);
+    }
+}
 
 impl Drop for Unfinished<'_> {
     fn drop(&mut self) {
-        lock(&self.0.unfinished).remove(&self.1);
+        lock(&self.shared.unfinished).remove(&(self.call.kind, self.call.seq));
     }
 }
 
@@ -108,7 +119,7 @@ impl Shared {
 
     fn list(&self, call: Signature) -> Unfinished<'_> {
         lock(&self.unfinished).insert((call.kind, call.seq), call);
-        Unfinished(self, (call.kind, call.seq))
+        Unfinished { shared: self, call, since: Enqueued::now() }
     }
 
     /// Counts and numbers a call.
@@ -126,8 +137,8 @@ impl Shared {
 
     /// Runs a call that may have to wait, and turns its failure into the communicator's.
     fn attend(&self, call: Signature, run: impl FnOnce() -> Result<(), Cause>) -> Result<()> {
-        let _listed = self.list(call);
-        run().map_err(|cause| self.context.health.fail(Some(call), cause))
+        let listed = self.list(call);
+        run().map(|()| listed.finish()).map_err(|cause| self.context.health.fail(Some(call), cause))
     }
 }
 
@@ -297,6 +308,7 @@ impl Window {
         let (call, mut listed) = (shared.sign(CallKind::WaitSignal, until.peer(), None), None);
         shared
             .wait(shared.claim(until), patience, || _ = listed.get_or_insert_with(|| shared.list(call)))
+            .map(|()| listed.into_iter().for_each(Unfinished::finish))
             .map_err(|cause| shared.context.health.fail(Some(call), cause))
     }
 

@@ -15,6 +15,7 @@ use std::time::{Duration, Instant};
 
 use oxcl_core::{Cause, Error, Result, Signature, lock};
 use oxcl_cuda::{Current, Device, Pinned, Stream, WordOps};
+use oxcl_trace::Enqueued;
 use oxcl_transport::Mapping;
 
 use super::part::{Data, Part};
@@ -227,6 +228,7 @@ impl Shared {
         };
         board.queued.store(last, SeqCst);
         board.unfinished().extend(call.map(|call| (last, call)));
+        call.into_iter().for_each(|call| self.context.record_transfer(call, Enqueued::now()));
         // First, since the driver may block until the stream is past some steps. The receiver outlives the track.
         action
             .into_iter()

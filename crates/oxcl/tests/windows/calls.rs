@@ -5,6 +5,7 @@ use std::sync::atomic::Ordering::Acquire;
 use std::time::Duration;
 
 use oxcl::Communicator;
+use oxcl::trace::dump_all;
 use oxcl::window::{Location, Options, Signal, Until};
 use oxcl_testkit::{Job, Suite};
 
@@ -26,6 +27,8 @@ pub fn register(suite: &mut Suite) {
             drop(job("owned", ranks, "served").run())
         });
     }
+    suite.scenario("dumps", |_| dumps_show_what_is_unfinished(Communicator::from_env().unwrap()));
+    suite.test("dumps_show_what_is_unfinished", || drop(job("dumps", 2, "served").run()));
     suite.scenario("hints", |_| hints_take_effect());
     suite.test("hints_take_effect", || {
         Job::new("hints", 2).env_by_rank("NCCL_CTRAN_WIN_SIGNAL_SIZE", |rank| ["", "5"][rank]).run();
@@ -282,6 +285,36 @@ fn free_gives_the_buffer_back(comm: Communicator) {
     let window = comm.create_window([0u8; 2], &Options::default()).unwrap();
     window.put(&[9u8], (rank + 1) % ranks, 1).unwrap();
     assert_eq!(window.free().unwrap(), [0, 9]);
+}
+
+fn dumps_show_what_is_unfinished(comm: Communicator) {
+    let (window, other) = (comm.create_window(vec![0u8; 100], &Options::default()).unwrap(), 1 - comm.rank());
+    let unfinished = || -> Vec<_> {
+        dump_all().one_sided.into_iter().map(|call| (call.kind, call.peer, call.bytes)).collect()
+    };
+    let [buffer] = &dump_all().buffers[..] else { panic!("not one buffer") };
+    assert_eq!((&*buffer.owner, buffer.address, buffer.bytes), ("window #0", window.as_ptr() as u64, 100));
+
+    window.put(&[1u32; 3], other, 0).and(window.write(&[1u8], 99)).unwrap();
+    assert_eq!(unfinished(), [("put".to_owned(), Some(other), 12)]);
+    window.flush(other).unwrap();
+    std::thread::scope(|scope| {
+        scope.spawn(|| window.wait(Until::Peer(other)).unwrap());
+        while unfinished() != [("wait-signal".to_owned(), Some(other), 0)] {
+            std::thread::sleep(Duration::from_millis(2));
+        }
+        comm.barrier().and(window.signal(other, Signal::Count)).unwrap();
+    });
+    window.free().unwrap();
+    assert!(unfinished().is_empty() && dump_all().buffers.is_empty());
+
+    let statistics = comm.trace().statistics;
+    let counted = |kind| statistics.iter().find(|one| one.kind == kind).map(|one| (one.count, one.bytes));
+    assert_eq!(
+        ["put", "get", "signal", "wait-signal"].map(counted),
+        [Some((2, 13)), None, Some((1, 0)), Some((1, 0))]
+    );
+    assert!(comm.recent_calls().iter().any(|record| record.call.kind == oxcl::CallKind::WaitSignal));
 }
 
 fn hints_take_effect() {
