@@ -69,8 +69,8 @@ def measure(oxcl: Path, ranks: int, flags: Sequence[str]) -> tuple[list[Point], 
 
 def summary(losses: Sequence[float], target: float) -> str:
     """Sum up some ratios to the best."""
-    met = sum(loss <= target for loss in losses)
-    return f"{geometric_mean(losses):.2f}x, worst {max(losses):.2f}x; {met} of {len(losses)} within {target:.2f}x"
+    met = f"{sum(loss <= target for loss in losses)} of {len(losses)} within {target:.2f}x"
+    return f"{geometric_mean(losses):.2f}x, worst {max(losses):.2f}x; {met}"
 
 
 def compare(oxcl: Path, rank_counts: Sequence[int], flags: Sequence[str]) -> str:

@@ -95,6 +95,17 @@ pub fn register(suite: &mut Suite) {
             assert!(said.iter().all(|said| said.contains(message)), "{said:?}");
         }
     });
+    suite.test("the_log_explains_each_choice", || {
+        let rows = file("log", "allreduce,0,8,tree,ll,-1,-1,-1\nallreduce,0,1K,ring,ll,-1,-1,-1");
+        for (level, shows_passed_over) in [("INFO", false), ("TRACE", true)] {
+            let said = one_sum(|job| job.env("OXCL_TUNER_FILE", &rows).env("NCCL_DEBUG", level));
+            assert!(said.contains(&format!("algorithm ring ({rows}:2)")), "{said}");
+            assert_eq!(
+                said.contains(&format!("passed over {rows}:1: the call is larger")),
+                shows_passed_over
+            );
+        }
+    });
     suite.scenario("disagreement", disagreement);
     suite.test("ranks_whose_files_differ_get_an_error", || {
         let path = |name| file(&format!("differ-{name}"), &format!("allreduce,0,1K,{name},ll,-1,-1,-1"));
