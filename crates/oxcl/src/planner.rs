@@ -132,7 +132,7 @@ impl Planner {
         (query.grouped, query.registered) = (options.grouped.max(1) as usize, options.registered);
         let (policy, given) =
             (self.policy(), Choice::new(options.algorithm, options.protocol, options.channels));
-        let mut decision = policy.decide(&query, given, &self.site(), tracing::enabled!(Level::TRACE));
+        let mut decision = policy.decide(&query, given, &self.site(), tracing::event_enabled!(Level::TRACE));
         if options.backend.is_some() {
             (decision.backend, decision.reasons.backend) =
                 (options.backend, "the call's own option".to_owned());

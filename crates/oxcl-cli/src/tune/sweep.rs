@@ -16,7 +16,7 @@ use crate::{Device, Failure, Result, bench, log};
 const BATCH_US: f64 = 1000.0;
 const MOST_CALLS: usize = 2000;
 /// From this many rounds on, a candidate drops out if its best time is this far behind the best median.
-const HEATS: usize = 3;
+const HEATS: usize = 5;
 const HOPELESS: f64 = 1.3;
 /// Calls that take long vary little, so a size gets no more rounds than the heats once it has had this long.
 const SIZE_BUDGET_US: f64 = 600_000.0;
@@ -121,10 +121,12 @@ fn race(args: &Args, comm: &Communicator, place: &Place, entrants: &[Entrant]) -
         }
     }
     let bytes = (work.shape.count * args.dtype.size()) as u64;
-    let timed = |(entrant, samples): (&Entrant, &Vec<f64>)| Timing {
-        bytes,
-        time_us: median(samples),
-        ..entrant.timing
+    // One that dropped out missed what the machine did later, so it is slowed as much as the leader was.
+    let leader = running.iter().map(|&at| &samples[at]).min_by(|a, b| median(a).total_cmp(&median(b)));
+    let leader = leader.expect("the best never drops out");
+    let timed = |(entrant, samples): (&Entrant, &Vec<f64>)| {
+        let drift = median(leader) / median(&leader[..samples.len()]);
+        Timing { bytes, time_us: median(samples) * drift.max(1.0), ..entrant.timing }
     };
     Ok(entrants.iter().zip(&samples).map(timed).collect())
 }

@@ -11,8 +11,11 @@ fn sum(comm: &Communicator, count: usize) -> Signature {
     let own: Vec<_> = (0..count as u32).collect();
     let mut data = DeviceBuffer::from_slice(&Stream::for_rank(comm).unwrap(), &own).unwrap();
     comm.all_reduce(&mut data, ReduceOp::Sum).unwrap();
-    assert!(data.to_vec().unwrap().into_iter().eq(own.iter().map(|it| it * comm.world_size() as u32)));
-    comm.recent_calls().last().unwrap().call
+    let (result, ran) = (data.to_vec().unwrap(), comm.recent_calls().last().unwrap().call);
+    // The fake NCCL moves no data.
+    let wanted = own.iter().map(|it| it * comm.world_size() as u32);
+    assert!(ran.backend == Backend::Nccl || result.into_iter().eq(wanted));
+    ran
 }
 
 fn small_launches(_: &str) {
