@@ -9,7 +9,7 @@ use oxcl::store::{ServerOptions, Store, StoreOptions, StoreServer, TcpStore};
 use oxcl::{Backend, Call, Communicator, Result};
 use oxcl_testkit::{Job, Network, Suite};
 
-use crate::{add, gloo, has_gloo, os, sum};
+use crate::{gloo, has_gloo, os, sum};
 
 /// What each way of asking for Gloo says. A job that does not ask is not troubled.
 fn refusals(_: &str) {
@@ -147,7 +147,10 @@ pub fn register(suite: &mut Suite) {
         }
     });
 
-    add(suite, "sum", 2, |comm| sum(&comm, 1 << 18).and_then(|()| comm.close()).unwrap());
+    suite.scenario("sum", |_| {
+        let comm = Communicator::from_env().unwrap();
+        sum(&comm, 1 << 18).and_then(|()| comm.close()).unwrap();
+    });
     suite.test_if(
         "setup::beside_the_gloo_in_pytorch",
         || has_gloo().and_then(|()| torch_library().map(drop)),
