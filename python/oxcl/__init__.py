@@ -19,7 +19,9 @@ __all__ = [
     "UnavailableError",
     "Window",
     "hints",
+    "trace",
     "training",
+    "tuning",
     "unique_id",
 ]
 
@@ -32,7 +34,7 @@ def _leave() -> None:
 
 
 if TYPE_CHECKING:
-    from . import hints, training
+    from . import hints, trace, training, tuning
     from ._calls import Pending
     from ._communicator import CallRecord, Communicator, unique_id
     from ._window import Window
@@ -44,7 +46,7 @@ else:
     def __getattr__(name):
         if name == "__version__":
             return import_module("._native", __name__).VERSION
-        if name in ("hints", "training"):
+        if name in ("hints", "trace", "training", "tuning"):
             return import_module(f".{name}", __name__)
         if name not in __all__:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

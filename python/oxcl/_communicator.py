@@ -1,6 +1,7 @@
 """A rank's connection to the other ranks, for programs without PyTorch."""
 
 import contextlib
+import json
 from collections.abc import Iterable, Mapping
 from typing import Any, Literal, NamedTuple, Self
 
@@ -8,9 +9,9 @@ from . import _exit, _native
 from ._arrays import Arrays
 from ._calls import Array, Calls, Pending, StartedCalls
 from ._regions import Region
+from ._tuning import Tuning, Value, text_of
 from ._window import Window, contiguous
 from .errors import Error, InvalidArgumentError
-from .hints import Value, _text
 from .training import Training
 
 
@@ -59,8 +60,8 @@ class Communicator(Calls[int | None]):
             raise InvalidArgumentError(f"rank {rank} of {world_size}: give both, from 0 up, or neither")
         if sum(way is not None for way in (address, unique_id, store)) > 1:
             raise InvalidArgumentError("give only one of address, unique_id and store")
-        texts = {key: _text(value) for key, value in (hints or {}).items()}
-        texts |= {} if timeout is None else {"timeout": _text(timeout)}
+        texts = {key: text_of(value) for key, value in (hints or {}).items()}
+        texts |= {} if timeout is None else {"timeout": text_of(timeout)}
         self._adopt(
             _native.Communicator(
                 place=place, address=address, unique_id=unique_id, store=store, loopback=loopback, hints=texts
@@ -105,6 +106,16 @@ class Communicator(Calls[int | None]):
     def local_rank(self) -> int:
         """The launcher's `LOCAL_RANK`, or else this process's place among the job's ranks on its host."""
         return self._core.local_rank
+
+    @property
+    def id(self) -> str:
+        """Its name in traces: the same on all its ranks, and different for every communicator."""
+        return self._core.id
+
+    @property
+    def tuning(self) -> Tuning:
+        """Its own hints, overrides, tuner file and checkpoints."""
+        return Tuning(self._core)
 
     @property
     def start(self) -> Calls[Pending]:
@@ -182,6 +193,14 @@ class Communicator(Calls[int | None]):
     def recent_calls(self) -> list[CallRecord]:
         """The last collectives, then the last sends and receives: up to 512 of each, oldest first."""
         return [CallRecord(*call[:6], Training(*call[6])) for call in self._core.recent_calls()]
+
+    def set_name(self, name: str) -> None:
+        """Changes what traces and logs call it on this rank, to a name of up to 256 bytes."""
+        self._core.set_name(name)
+
+    def trace(self) -> dict[str, Any]:
+        """Its past, running and queued calls, its transfers and its statistics: see `oxcl.trace`."""
+        return dict(json.loads(_native.trace_of(self._core)))
 
     def bytes_sent(self) -> int:
         """The payload that this rank has sent through the `native` backend so far."""

@@ -19,7 +19,7 @@ pub fn seconds(value: f64) -> Result<Duration> {
     }
 }
 
-fn named<T: FromStr<Err = UnknownName>>(what: &str, name: &str) -> Result<T> {
+pub fn named<T: FromStr<Err = UnknownName>>(what: &str, name: &str) -> Result<T> {
     name.parse().map_err(|error| invalid(format!("unknown {what} {name:?}: {error}")))
 }
 

@@ -35,12 +35,15 @@ pub struct Communicator {
     world_size: usize,
     #[pyo3(get)]
     local_rank: usize,
+    #[pyo3(get)]
+    id: String,
 }
 
 impl From<oxcl::Communicator> for Communicator {
     fn from(comm: oxcl::Communicator) -> Self {
         let (rank, world_size, local_rank) = (comm.rank(), comm.world_size(), comm.local_rank());
         Self {
+            id: comm.id().to_string(),
             open: Mutex::new(Some(Arc::new(comm))),
             receives: Arc::default(),
             rank,
@@ -224,6 +227,10 @@ impl Communicator {
     fn abort(&self, reason: &str) {
         let open = lock(&self.open).clone();
         open.into_iter().for_each(|comm| comm.abort(reason));
+    }
+
+    fn set_name(&self, py: Python<'_>, name: &str) -> PyResult<()> {
+        self.open(py)?.set_name(name).or_raise(py)
     }
 
     fn check(&self, py: Python<'_>) -> PyResult<()> {

@@ -107,6 +107,14 @@ pub fn enter<T: Send>(py: Python<'_>, brief: bool, work: impl FnOnce() -> T + Se
     RAISED.take().map_or(Ok(value), Err)
 }
 
+/// Runs `work`, which waits for no peer, without the lock. Unlike [`enter`], a signal handler may do this.
+pub fn aside<T: Send>(py: Python<'_>, work: impl FnOnce() -> T + Send) -> T {
+    OUTSIDE.fetch_add(1, Relaxed);
+    let value = py.detach(work);
+    OUTSIDE.fetch_sub(1, Relaxed);
+    value
+}
+
 /// Lets go of the lock for the rest of this thread's call, and says whether it was still held.
 pub fn let_go() -> bool {
     let held = IN_CALL.get() && SAVED.get().is_null();

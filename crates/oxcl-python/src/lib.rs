@@ -13,6 +13,8 @@ mod handle;
 mod process;
 mod region;
 mod store;
+mod trace;
+mod tuning;
 mod window;
 
 #[pyo3::pymodule(gil_used = true)]
@@ -24,10 +26,9 @@ mod _native {
         element::Element,
         export::{buffer_address, describe_dlpack},
         handle::{Finished, Handle},
-        process::{
-            clear_hints, clear_training, current_training, get_hint, main, set_field, set_hint, set_job,
-            set_step, unique_id,
-        },
+        process::{clear_training, current_training, main, set_field, set_job, set_step, unique_id},
+        trace::{count_communicators, dump_all, lookup, time_gpu_calls, trace_of, write_dump},
+        tuning::{Tuning, algorithms, build_info, unload_tuner_file},
         window::Window,
     };
 

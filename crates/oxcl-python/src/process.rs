@@ -1,28 +1,12 @@
-//! What belongs to the process and to no one communicator: hints, ids, the training context and the command.
+//! What belongs to the process and to no one communicator: ids, the training context and the command.
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
 
-use oxcl::{UniqueId, hints, training};
+use oxcl::{UniqueId, training};
 use pyo3::prelude::*;
 
 use crate::error::OrRaise;
-
-/// Sets a hint, or with `None`, removes it.
-#[pyfunction]
-pub fn set_hint(py: Python<'_>, key: &str, value: Option<&str>) -> PyResult<()> {
-    value.map_or_else(|| hints::reset(key), |value| hints::set(key, value)).or_raise(py)
-}
-
-#[pyfunction]
-pub fn get_hint(py: Python<'_>, key: &str) -> PyResult<Option<String>> {
-    hints::get(key).or_raise(py)
-}
-
-#[pyfunction]
-pub fn clear_hints() {
-    hints::clear();
-}
 
 #[pyfunction]
 pub fn unique_id(py: Python<'_>, loopback: bool) -> PyResult<Vec<u8>> {

@@ -72,13 +72,14 @@ def create(options: Any, hints: object) -> ProcessGroupOxcl:
     # PyTorch always passes a timeout, but its default should not override one that the user set elsewhere.
     set_elsewhere = "OXCL_TIMEOUT" in os.environ or global_hints.get("timeout") is not None
     unset = set_elsewhere and options.timeout == dist.constants.default_pg_timeout
+    own = {"name": options.group_id} | ({} if unset else {"timeout": options.timeout.total_seconds()})
     try:
         communicator = Communicator(
             options.group_rank,
             options.group_size,
             store=options.store,
             loopback=_is_on_loopback(options.store),
-            hints=({} if unset else {"timeout": options.timeout.total_seconds()}) | dict(hints or {}),
+            hints=own | dict(hints or {}),
         )
     except Error as error:
         raise translate(error) from error

@@ -19,6 +19,7 @@ use self::request::{Arguments, Output, SparseRequest};
 pub use self::rows::Rows;
 use crate::call::Options;
 use crate::pending::{Flight, Parked};
+use crate::turn::Turn;
 use crate::{Algorithm, Backend, Buffer, BufferMut, Communicator, Pending, Result};
 
 /// A sum over all ranks, to which each gives only some blocks. It owns or borrows its buffers `B`.
@@ -128,7 +129,13 @@ impl Communicator {
             // SAFETY: the buffers are parked, and the handle frees or returns them only once `done` has finished.
             let request =
                 unsafe { SparseRequest::new(&self.dispatcher, locate(buffers.get()), length, options) }?;
-            self.dispatcher.submit(request.is_on_device(), options, done, Box::new(|turn| request.run(turn)))
+            let (at_once, queued) =
+                (request.is_on_device(), self.dispatcher.context.list_queued(request.call()));
+            let run = |turn: &mut Turn<'_>| {
+                drop(queued);
+                request.run(turn)
+            };
+            self.dispatcher.submit(at_once, options, done, Box::new(run))
         });
         Pending::new(buffers, flight)
     }

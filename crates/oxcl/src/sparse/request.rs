@@ -162,12 +162,18 @@ impl SparseRequest {
         self.gpu.is_some()
     }
 
-    /// Makes the call as the collective of `turn`.
-    pub fn run(self, turn: &mut Turn<'_>) -> Result<()> {
+    /// Its signature, but for the number.
+    pub fn call(&self) -> Signature {
         let count = if let Output::Dense(output) = self.output { output.count } else { self.length };
         let mut call = Signature::new(CallKind::SparseAllReduce, self.values.dtype, count as u64);
         (call.op, call.device, call.algorithm) =
             (Some(OpKind::Sum), self.is_on_device(), self.options.algorithm);
+        call
+    }
+
+    /// Makes the call as the collective of `turn`.
+    pub fn run(self, turn: &mut Turn<'_>) -> Result<()> {
+        let call = self.call();
         turn.record(call, |turn| match self.output {
             Output::Dense(output) => self.sum_into(turn, call, output),
             // SAFETY: the caller of `new` vouches that nothing else uses the rows.
