@@ -9,6 +9,7 @@
 //! | `gpu` | Takes device memory and DMA-BUFs. What it receives reaches the GPU only in a flush |
 //! | `stray-source`, `stray-target` | Moves the first page of each unpack row out of its buffer |
 //! | `no-leases` | Refuses to register memory for direct transfers |
+//! | `slow` | Holds back the end of each full slice that it sends |
 //! | `never-connect` | Asks for ever to be tried again |
 //! | `fail-init`, `fail-connect`, `fail-isend` | That function logs a warning and fails |
 //!

@@ -24,6 +24,8 @@ pub struct Request {
     /// Host memory that stands in for device memory, by the latter's address.
     shadows: Vec<(*mut u8, Vec<u8>)>,
     flushes: bool,
+    /// It does not end before the host has made this many tests in all.
+    due: u64,
     row: Option<usize>,
 }
 
@@ -94,6 +96,9 @@ pub unsafe extern "C" fn isend(
     }
     assert!(len <= crate::LONGEST || !state.queues.is_empty(), "a send is longer than maxP2pBytes");
     let (registration, from) = state.place(&mut request, data, len, registration);
+    if *MODE == "slow" && len == crate::LONGEST {
+        request.due = state.count("tests") + 300;
+    }
     if from != data {
         copy(from, data, len, data);
     }
@@ -162,11 +167,14 @@ pub unsafe extern "C" fn iflush(
 
 pub unsafe extern "C" fn test(number: Object, done: *mut c_int, lens: *mut c_int) -> Status {
     let state = &mut *state();
-    state.count("tests");
+    let now = state.count("tests");
     state.catch_up();
     let request = state.requests.get_mut(&number).filter(|request| !request.ended);
     let request = request.expect("a request is not tested after its end");
-    *done = 1;
+    *done = c_int::from(now >= request.due);
+    if *done == 0 {
+        return Status::SUCCESS;
+    }
     if request.flushes {
         request.shadows.iter().for_each(|(into, bytes)| copy(*into, bytes.as_ptr(), bytes.len(), *into));
     } else if !request.early {

@@ -91,7 +91,9 @@ impl Comm {
     pub(super) unsafe fn hold(&mut self, region: &Region) -> Result<Hold, LinkError> {
         let covers = |entry: &Entry| {
             let (Region { range, tenure, .. }, wanted) = (&entry.region, &region.range);
-            *tenure == region.tenure && range.start <= wanted.start && wanted.end <= range.end
+            // The rest of a longer host buffer may have been freed since.
+            let fits = *tenure != Tenure::Transfer || range == wanted;
+            *tenure == region.tenure && fits && range.start <= wanted.start && wanted.end <= range.end
         };
         let mut entry = match self.registry.entries.iter().rposition(covers) {
             Some(at) => self.registry.entries.remove(at),

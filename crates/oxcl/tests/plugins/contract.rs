@@ -43,8 +43,8 @@ fn every_part(_: &str) {
 /// The plugin aborts past 32 requests, and the transfer has 64 slices.
 fn requests_stop_at_the_limit(_: &str) {
     let comm = Communicator::from_env().unwrap();
-    (0..3).for_each(|_| send_large(&comm));
-    assert!(comm.rank() == 1 || count("most open requests") > 1);
+    send_large(&comm);
+    assert!(comm.rank() == 1 || count("most open requests") > 24);
     comm.close().unwrap();
 }
 
@@ -73,7 +73,7 @@ pub fn register(suite: &mut Suite) {
     suite.test("every_part_of_the_interface_is_used", || {
         strict(Job::new("every part", 2), "").env("OXCL_TRAFFIC_CLASS", 96).run();
     });
-    suite.test("requests_stop_at_the_limit", || drop(strict(Job::new("limit", 2), "").run()));
+    suite.test("requests_stop_at_the_limit", || drop(strict(Job::new("limit", 2), "slow").run()));
     suite.test("without_a_registration_chunks_carry_the_send", || {
         for refuser in [0, 1] {
             let mode = |rank| if rank == refuser { "no-leases" } else { "" };
