@@ -26,6 +26,8 @@ build_tests() {
   mkdir -p "$1"
   build "$1/kernels" test --no-run -p oxcl-cuda --test kernels
   build "$1/gpu" test --no-run -p oxcl --test gpu
+  # The tests look for the plugins beside their program.
+  install -s "$target"/debug/deps/liboxcl_{*_example,net_strict}.so "$1"
 }
 
 fake_nccl() {
