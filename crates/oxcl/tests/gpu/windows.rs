@@ -12,8 +12,11 @@ use crate::{add, has_gpu, native, on_threads};
 /// Three chunks and a bit.
 const LONGEST: usize = 800_003;
 
+/// What a rank does, given the kind of window.
+type Rank = fn(Communicator, &str);
+
 pub fn register(suite: &mut Suite) {
-    let scenarios: [(_, fn(Communicator, &str)); 5] = [
+    let scenarios: [(_, Rank); 5] = [
         ("windows::streams_carry_data_and_signals", streams_carry_data_and_signals),
         ("windows::a_wait_holds_only_its_stream", a_wait_holds_only_its_stream),
         ("windows::a_dead_peer_ends_a_streams_wait", a_dead_peer_ends_a_streams_wait),
