@@ -151,7 +151,7 @@ impl Communicator {
         [context.collectives.recent(), context.transfers.recent()].concat()
     }
 
-    /// The payload that this rank has sent through the `native` backend so far, in bytes.
+    /// The payload that this rank has sent through the `native` and `gloo` backends so far, in bytes.
     pub fn bytes_sent(&self) -> u64 {
         self.dispatcher.context.bytes_sent.load(Relaxed)
     }

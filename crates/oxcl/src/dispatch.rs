@@ -178,10 +178,12 @@ impl Dispatcher {
     /// Its buffers are as [`RawBuffer::new`] requires.
     #[inline(always)]
     pub unsafe fn call(&self, spec: &Spec, buffers: &[RawBuffer; 2]) -> Result<Status> {
+        // Its root makes a copy that is no part of the program which a repeat runs.
+        let is_broadcast_into = spec.kind == CallKind::Broadcast && buffers[0].data != buffers[1].data;
         // SAFETY: the caller vouches for the buffers.
         unsafe {
             match Key::of(spec, buffers) {
-                Some(key) if self.maker.is_this_process() => {
+                Some(key) if self.maker.is_this_process() && !is_broadcast_into => {
                     self.repeat(key, spec, buffers).map(|()| Status::default())
                 }
                 _ => self.run(&self.admit(spec, *buffers)?, None),

@@ -189,6 +189,15 @@ impl Turn<'_> {
         } else if !call.device {
             devices.flush()?;
         }
+        // A broadcast's schedule leaves the root's output alone.
+        if call.kind == CallKind::Broadcast
+            && destination == Destination::Host
+            && work.input != work.output
+            && request.bytes > 0
+        {
+            // SAFETY: the caller vouches for both buffers, which are that long and apart.
+            unsafe { work.input.copy_to_nonoverlapping(work.output, request.bytes) };
+        }
         let mut held;
         let runner: &mut dyn Runner = match destination {
             Destination::Host => host,

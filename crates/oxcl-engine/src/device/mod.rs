@@ -28,7 +28,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use oxcl_core::settings::{self, DevicePath};
-use oxcl_core::{Cause, Error};
+use oxcl_core::{CallKind, Cause, Error};
 
 pub use self::admitted::Admitted;
 pub use self::gate::Gate;
@@ -127,6 +127,14 @@ impl DeviceExecutor {
         let own_fault = own_fault(timeline.context());
         timeline.submit(on, work.signature, work.patience.timeout, |queue| {
             queue.factor_at = factor_at;
+            // A broadcast's schedule leaves the root's output alone.
+            if work.signature.kind == CallKind::Broadcast && work.input != work.output {
+                let bytes = work.signature.count as usize * work.signature.dtype.size();
+                queue.flush().map_err(own_fault)?;
+                // SAFETY: the caller vouches for both buffers, which are that long and apart.
+                unsafe { queue.stream.copy(work.output as u64, work.input as u64, bytes) }
+                    .map_err(own_fault)?;
+            }
             // SAFETY: the caller's promise.
             unsafe {
                 match (&mut self.kernels, &mut self.staged) {

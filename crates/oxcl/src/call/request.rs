@@ -104,8 +104,7 @@ impl<'a> Request<'a> {
             off_root && kind == CallKind::Scatter,
             off_root && matches!(kind, CallKind::Gather | CallKind::Reduce),
         ];
-        let ignores_input = off_root && kind == CallKind::Broadcast;
-        if ignores_input {
+        if off_root && kind == CallKind::Broadcast {
             input = output;
         } else if absent[0] {
             input = RawBuffer::absent(output.dtype, output.memory);
@@ -144,8 +143,7 @@ impl<'a> Request<'a> {
             true => request.check_uneven(absent, rank, ranks)?,
         };
         request.bytes = elements.saturating_mul(input.dtype.size());
-        let bytes = [if ignores_input { 0 } else { input.count }, output.count]
-            .map(|count| count.saturating_mul(input.dtype.size()));
+        let bytes = [input.count, output.count].map(|count| count.saturating_mul(input.dtype.size()));
         request.extent = Extent { bytes, in_place: request.in_place(rank) };
         if signature.uneven
             && request.extent.check(&[input, output]).is_err()

@@ -83,7 +83,7 @@ fn a_broadcast_into_another_buffer(comm: &Communicator) {
         comm.run(Call::broadcast_into(&input, &mut host, 1)).unwrap();
         comm.run(Call::broadcast_into(DeviceBuffer::from_slice(&stream, &input).unwrap(), &mut device, 1))
             .unwrap();
-        assert!(host == vec![7; len] && device.to_vec().unwrap() == host);
+        assert_eq!([host == vec![7; len], device.to_vec().unwrap() == vec![7; len]], [true; 2], "{len}");
     }
 }
 
