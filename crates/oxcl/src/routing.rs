@@ -113,7 +113,10 @@ impl Turn<'_> {
         if !request.is_captured() {
             outcome = outcome.and_then(|()| devices.notify(&mut self.done, request.status()));
         }
-        outcome.map_err(|cause| self.dispatcher.context.health.fail(None, cause))
+        outcome.map_err(|cause| self.dispatcher.context.health.fail(None, cause))?;
+        // Nothing is left to wait for, and the program has no handle yet, so this runs none of its code.
+        self.done.take().into_iter().for_each(|done| done.finish(Ok(request.status())));
+        Ok(())
     }
 
     /// Runs a group's collectives in order, after its queued sends and receives. Those that follow each other to

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::time::{Duration, Instant};
 
-use oxcl_core::{Cause, Signature, lock};
+use oxcl_core::{CallKind, Cause, Signature, lock};
 use oxcl_cuda::Trouble;
 
 use super::events::Lookout;
@@ -76,7 +76,18 @@ fn enforce_deadline(
     watched: &[Arc<dyn Watched>],
 ) -> Result<(), Cause> {
     watched.iter().try_for_each(|watched| watched.check())?;
-    if since.max(oldest.queued).elapsed() < oldest.timeout {
+    let waited = since.max(oldest.queued).elapsed();
+    // The watchdog knows only which collectives a dead rank has missed, and NCCL need not notice at all.
+    if matches!(oldest.call.kind, CallKind::Send | CallKind::Recv)
+        && waited > NEWS
+        && let Some(dead @ Cause::Dead { .. }) = shared.context.health.loss(NEWS)
+    {
+        let mut awaited = watched.iter().filter_map(|watched| watched.awaited(&oldest.call)).flatten();
+        if awaited.any(|rank| dead.ranks().contains(&rank)) {
+            return Err(dead);
+        }
+    }
+    if waited < oldest.timeout {
         return Ok(());
     }
     let awaited: Option<Vec<_>> = watched.iter().map(|watched| watched.awaited(&oldest.call)).collect();

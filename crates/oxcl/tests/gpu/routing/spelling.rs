@@ -75,6 +75,14 @@ fn calls(argument: &str) {
             child.run(Call::send(&first, 1 - child.rank(), 0).queued()).and_then(|_| child.close())
         }),
         "send" => comm.run(Call::send(&first, peer, 0).queued().timeout(super::SHORT)).map(drop),
+        "orphan" => {
+            comm.barrier().unwrap();
+            if comm.rank() == 0 {
+                // SAFETY: it takes no pointers.
+                unsafe { libc::_exit(0) };
+            }
+            comm.run(Call::recv(&mut first, peer, 0).queued()).map(drop)
+        }
         _ => unreachable!("{which}"),
     };
     match outcome.and_then(|()| comm.close()) {
@@ -133,6 +141,7 @@ pub fn register(suite: &mut Suite) {
             "NCCL failed in set-up: ncclInternalError",
         ),
         ("options", job("send").env("OXCL_NCCL_CONFIG", "maxCTAs=4,netName=IB"), "Init=IB,4 Send:4 end"),
+        ("a_sender_dies", job("orphan").env("FAKE_NCCL", "stream hangs"), "rank 0 is dead"),
         ("a_send_hangs", job("send").env("FAKE_NCCL", "stream hangs"), "waited 3.0s"),
     ];
     cases.into_iter().for_each(|(name, job, expected)| expect(suite, name, job, expected));
