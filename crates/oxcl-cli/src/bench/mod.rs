@@ -195,6 +195,8 @@ impl Args {
         let place = buffer::Place::new(self.device, &comm)?;
         if let (buffer::Place::Gpu(stream), true) = (&place, self.is_queued()) {
             comm.prepare(stream.device())?;
+            // Only a collective can set NCCL up.
+            comm.run(oxcl::Call::barrier().backend(Backend::Nccl))?;
         }
         let mut report = Report::new(self, &comm, sizes.len());
         let mut wrong = 0;
