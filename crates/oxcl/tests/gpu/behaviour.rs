@@ -79,7 +79,7 @@ fn a_broadcast_into_another_buffer(comm: &Communicator) {
     // The repeat of a host call takes a shorter way.
     for len in [3, 3, 1 << 20] {
         let input = vec![7u32; if comm.rank() == 1 { len } else { 0 }];
-        let (mut host, mut device) = (vec![0; len], DeviceBuffer::<u32>::zeroed(&stream, len).unwrap());
+        let (mut host, mut device) = (vec![0u32; len], DeviceBuffer::<u32>::zeroed(&stream, len).unwrap());
         comm.run(Call::broadcast_into(&input, &mut host, 1)).unwrap();
         comm.run(Call::broadcast_into(DeviceBuffer::from_slice(&stream, &input).unwrap(), &mut device, 1))
             .unwrap();
