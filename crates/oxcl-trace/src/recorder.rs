@@ -3,20 +3,29 @@
 //! One thread at a time writes. A call takes no lock, no atomic instruction and no allocation, except that the
 //! first of each kind allocates its histogram.
 
+use std::collections::HashMap;
 use std::ops::Deref;
-use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use oxcl_core::{CallKind, Signature, mix};
+use oxcl_core::{Signature, lock, mix};
 
 use crate::statistics::Tallies;
-use crate::{Calendar, CallRing, SlowReporter, Ticks, dump, size_of_call};
+use crate::{Calendar, CallRing, Entry, SlowReporter, Ticks, dump, size_of_call};
 
 const LIKE_BITS: u32 = 8;
 /// Calls before their usual time counts as known. It is a mean over about as many.
 const WARM_UP: u64 = 16;
+
+/// The usual time, once one more call has been `seen`.
+#[inline]
+fn next_usual(seen: u64, usual: u64, took: u64) -> u64 {
+    // One outlier must not hide the next, so it counts for little.
+    let capped = took.min(4 * usual + WARM_UP);
+    if seen < WARM_UP / 2 { took } else { (usual * (WARM_UP - 1) + capped) / WARM_UP }
+}
 
 /// What calls with one signature have in common.
 #[derive(Default)]
@@ -35,6 +44,8 @@ struct Like {
 pub struct Recorder {
     ring: CallRing,
     likes: Box<[Like; 1 << LIKE_BITS]>,
+    /// By signature, how many device calls have been timed, and their usual nanoseconds.
+    device_likes: Mutex<HashMap<[u64; 2], (u64, u64)>>,
     tallies: Tallies,
     ranks: usize,
     slow: Arc<SlowReporter>,
@@ -53,7 +64,14 @@ impl Recorder {
     /// For calls among `ranks` ranks.
     pub fn new(ranks: usize, slow: Arc<SlowReporter>) -> Self {
         let likes = Box::new(std::array::from_fn(|_| Like::default()));
-        Self { ring: CallRing::default(), likes, tallies: Tallies::new(), ranks, slow }
+        Self {
+            ring: CallRing::default(),
+            likes,
+            device_likes: Mutex::default(),
+            tallies: Tallies::new(),
+            ranks,
+            slow,
+        }
     }
 
     /// Records that the newest call, which was begun with `words` at `started`, has succeeded.
@@ -77,10 +95,7 @@ impl Recorder {
         }
         let (took, usual) = (now.since(started), like.usual_ticks.load(Relaxed));
         tally.time(took);
-        // One outlier must not hide the next, so it counts for little.
-        let capped = took.min(4 * usual + WARM_UP);
-        let next = if seen < WARM_UP / 2 { took } else { (usual * (WARM_UP - 1) + capped) / WARM_UP };
-        like.usual_ticks.store(next, Relaxed);
+        like.usual_ticks.store(next_usual(seen, usual, took), Relaxed);
         if took >= self.slow.least_ticks() {
             self.judge(took, (seen >= WARM_UP).then_some(usual));
         }
@@ -102,13 +117,52 @@ impl Recorder {
         }
     }
 
-    /// Adds the GPU's time for a device call. One thread at a time may, beside the one that records.
-    pub fn note_device_time(&self, kind: CallKind, took: Duration) {
-        self.tallies.get(Tallies::place(kind, true)).time(took.as_nanos() as u64);
+    /// Adds the GPU's time for a device call. Any thread may.
+    pub fn note_device_time(&self, entry: &Entry, took: Duration) {
+        let (mut likes, [_, key @ ..], nanos) =
+            (lock(&self.device_likes), entry.call.to_words(), took.as_nanos() as u64);
+        self.tallies.get(Tallies::place(entry.call.kind, true)).time(nanos);
+        if likes.len() > 1 << LIKE_BITS {
+            likes.clear();
+        }
+        let like = likes.entry(key).or_default();
+        let (seen, usual) = *like;
+        *like = (seen + 1, next_usual(seen, usual, nanos));
+        drop(likes);
+        // The host has seen for itself whether the call passed a threshold.
+        if seen >= WARM_UP && self.slow.is_below_thresholds(took) {
+            self.slow.judge(entry, took, Some(Duration::from_nanos(usual)));
+        }
     }
 
     /// The statistics of each kind of call that has been made.
     pub fn statistics(&self, calendar: Calendar) -> impl Iterator<Item = dump::Statistics> {
         self.tallies.summaries(calendar)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use oxcl_core::settings::Config;
+    use oxcl_core::{CallKind, DataType};
+
+    use super::*;
+    use crate::Enqueued;
+
+    #[test]
+    fn a_device_call_is_an_outlier_only_among_its_like() {
+        let slow = Arc::new(SlowReporter::new(&Config::default(), "", 0, 2));
+        let recorder = Recorder::new(2, slow.clone());
+        let calls =
+            [[(1, 5); 20], [(2, 90); 20]].concat().into_iter().chain([(1, 40), (1, 90), (2, 90), (1, 90)]);
+        for (seq, (count, milliseconds)) in (0..).zip(calls) {
+            let (mut call, enqueued) =
+                (Signature::new(CallKind::AllReduce, DataType::F32, count), Enqueued::now());
+            (call.seq, call.device) = (seq, true);
+            let entry = Entry { call, enqueued, started: enqueued.at, ended: None, awaited: None };
+            recorder.note_device_time(&entry, Duration::from_millis(milliseconds));
+        }
+        let found: Vec<_> = slow.recent().into_iter().map(|call| (call.seq, call.level)).collect();
+        assert_eq!(found, [41, 43].map(|seq| (seq, "outlier".to_owned())));
     }
 }

@@ -86,6 +86,10 @@ impl SlowReporter {
         self.very_slow
     }
 
+    pub(crate) fn is_below_thresholds(&self, took: Duration) -> bool {
+        took < lock(&self.state).slow.min(self.very_slow)
+    }
+
     /// Notes a call that has ended, if it was slow. `usual` is the time of like calls.
     pub fn judge(&self, entry: &Entry, took: Duration, usual: Option<Duration>) {
         let (mut state, call) = (lock(&self.state), &entry.call);

@@ -43,6 +43,19 @@ pub(super) struct OnDevice {
     pub took: Option<Duration>,
 }
 
+impl OnDevice {
+    fn entry(&self) -> Entry {
+        let Self { call, queued, started, finished, .. } = *self;
+        Entry {
+            call,
+            enqueued: queued,
+            started: started.unwrap_or(queued.at),
+            ended: finished,
+            awaited: None,
+        }
+    }
+}
+
 #[derive(Default)]
 struct Calls {
     all: VecDeque<OnDevice>,
@@ -150,11 +163,11 @@ impl Context {
         while events.pop_front_if(|event| event.0 <= done).is_some() {}
         drop(guard);
         // Only the first can have been waiting since before now.
-        if let Some(OnDevice { call, queued, started: Some(started), .. }) = slow
-            && now.since(started) >= self.trace.slow.least_ticks()
+        if let Some(entry) = slow.map(|step| step.entry())
+            && let took = now.since(entry.started)
+            && took >= self.trace.slow.least_ticks()
         {
-            let entry = Entry { call, enqueued: queued, started, ended: Some(now), awaited: None };
-            self.trace.slow.judge(&entry, Calendar::now().duration(now.since(started)), None);
+            self.trace.slow.judge(&entry, Calendar::now().duration(took), None);
         }
     }
 
@@ -208,15 +221,17 @@ impl Context {
     fn read_sample(&self, timer: Timer, end: &Event, anchor: &mut Option<(Event, u64)>) -> Result<()> {
         let took = end.since(&timer.start)?;
         let mut calls = lock(&self.trace.device.calls);
-        if let Ok(at) = calls.all.binary_search_by_key(&timer.number, |call| call.number) {
-            let OnDevice { call, took: place, .. } = &mut calls.all[at];
-            *place = Some(took);
-            // This is only one step of a sparse call.
-            if call.device && call.kind != CallKind::SparseAllReduce {
-                self.collectives.note_device_time(call.kind, took);
-            }
-        }
+        let found = calls.all.binary_search_by_key(&timer.number, |call| call.number).ok().map(|at| {
+            calls.all[at].took = Some(took);
+            calls.all[at]
+        });
         drop(calls);
+        // One step of a sparse call says little about the whole.
+        if let Some(step) =
+            found.filter(|step| step.call.device && step.call.kind != CallKind::SparseAllReduce)
+        {
+            self.collectives.note_device_time(&step.entry(), took);
+        }
         if let Some(event) = timer.event {
             let started = match anchor {
                 Some((earlier, time)) => *time + timer.start.since(earlier)?.as_nanos() as u64,
