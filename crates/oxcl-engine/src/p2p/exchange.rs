@@ -59,7 +59,7 @@ enum Content {
     Whole(Vec<u8>),
     Offered,
     /// A large send from this rank to itself.
-    Own(Operation),
+    Own(Box<Operation>),
 }
 
 struct Unmatched {
@@ -147,7 +147,7 @@ impl Ledger {
             Content::Own(mut send) => {
                 self.pair_up(receive, peer, frame, |into| into.store_own(&mut send));
                 match send.left() {
-                    0 => self.finished.push(send),
+                    0 => self.finished.push(*send),
                     // It fails along with its receive.
                     _ => self.unmatched.push_back(Unmatched { peer, frame, content: Content::Own(send) }),
                 }
@@ -158,7 +158,7 @@ impl Ledger {
     fn send_to_self(&mut self, mut send: Operation) {
         let (peer, frame) = (self.context.rank(), send.frame(Kind::Whole));
         if let Some(receive) = self.take_receive(peer, frame.tag) {
-            return self.claim(receive, Unmatched { peer, frame, content: Content::Own(send) });
+            return self.claim(receive, Unmatched { peer, frame, content: Content::Own(send.into()) });
         }
         let eager = send.left() <= EAGER_BYTES && self.unmatched.len() < MOST_UNMATCHED;
         let content = match eager.then(|| send.unsent(EAGER_BYTES).map(<[u8]>::to_vec)) {
@@ -169,9 +169,9 @@ impl Ledger {
             }
             Some(Err(error)) => {
                 self.failure.get_or_insert((Some(send.signature()), Cause::broken(peer, error)));
-                Content::Own(send)
+                Content::Own(send.into())
             }
-            None => Content::Own(send),
+            None => Content::Own(send.into()),
         };
         self.unmatched.push_back(Unmatched { peer, frame, content });
     }
@@ -305,7 +305,7 @@ impl Ledger {
 
     fn operations(&mut self) -> impl Iterator<Item = &mut Operation> {
         let own = self.unmatched.iter_mut().filter_map(|unmatched| match &mut unmatched.content {
-            Content::Own(send) => Some(send),
+            Content::Own(send) => Some(&mut **send),
             _ => None,
         });
         let paired = self.pairs.values_mut().flat_map(Pair::operations);

@@ -70,7 +70,7 @@ fn listens(_: &str) {
     exchange(&comm);
     comm.subgroup(&[comm.rank()]).unwrap().barrier().unwrap();
     let traffic = comm.trace().peers;
-    let first = std::mem::replace(&mut *notes.lock().unwrap(), Notes::default());
+    let first = std::mem::take(&mut *notes.lock().unwrap());
     assert_eq!(first.wrong, [""; 0]);
 
     let mut moved = BTreeMap::new();
