@@ -1,1 +1,86 @@
-//! Internal to oxcl: verdicts and reports from the dumps of a job.
+//! Finds out from the dumps of a job what ails it, and which rank to look at.
+//!
+//! An [`Input`] gathers dumps from files and from running ranks. [`analyze`] picks one job out of them, lines up
+//! its clocks and reaches a [`Verdict`], which its [`Report`] shows in several forms. All of it takes time in
+//! proportion to the dumps. Every rank that a report names has its number in the whole job.
+//!
+//! This crate is internal to oxcl and may change in any release. Use the `oxcl` crate.
+
+mod attempts;
+mod clocks;
+mod files;
+mod job;
+mod live;
+mod meetings;
+mod scene;
+mod show;
+mod verdict;
+mod words;
+
+use std::collections::BTreeMap;
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use oxcl_core::Result;
+use oxcl_serve::Unanswered;
+use oxcl_trace::dump::Dump;
+
+pub use self::verdict::{Kind, Verdict, Wait};
+
+/// One process's dump.
+struct Found {
+    dump: Dump,
+    /// False if its end is lost, and with it some calls or communicators.
+    whole: bool,
+}
+
+/// What is known about one or more jobs.
+#[derive(Default)]
+pub struct Input {
+    found: Vec<Found>,
+    /// Ranks that were asked, and answered.
+    answered: Vec<usize>,
+    /// Ranks that were asked in vain.
+    unanswered: BTreeMap<usize, (SocketAddr, Unanswered)>,
+    /// The files that could not be used, and why.
+    unusable: Vec<String>,
+}
+
+impl Input {
+    /// Adds a dump.
+    pub fn add(&mut self, dump: Dump) {
+        self.found.push(Found { dump, whole: true });
+    }
+}
+
+/// How to judge.
+#[derive(Debug, Clone)]
+pub struct Options {
+    /// How long ranks must have made no progress to count as stuck, in a job that has not failed.
+    pub stuck_after: Duration,
+    /// The start of a job's id. Without it, the job that began last.
+    pub job: Option<String>,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self { stuck_after: Duration::from_secs(10), job: None }
+    }
+}
+
+/// A verdict, and what it rests on.
+pub struct Report<'a> {
+    /// The verdict.
+    pub verdict: Verdict,
+    job: job::Job<'a>,
+    scene: scene::Scene<'a>,
+}
+
+/// Judges one job. It fails only if there is none.
+pub fn analyze<'a>(input: &'a Input, options: &Options) -> Result<Report<'a>> {
+    let (attempt, notes) = attempts::choose(input, options.job.as_deref())?;
+    let mut job = job::Job::new(&attempt, input, notes)?;
+    clocks::align(&mut job);
+    let (verdict, scene) = verdict::reach(&job, options.stuck_after.as_secs_f64());
+    Ok(Report { verdict, job, scene })
+}

@@ -16,7 +16,7 @@ use oxcl_core::{Error, Result, lock};
 
 use crate::dump::Reason;
 use crate::lines::Batch;
-use crate::{Ticks, monitor, startup};
+use crate::{Ticks, flight, monitor, startup};
 
 /// A call or start-up that has waited this long is dumped, in case the job is killed before it fails.
 pub const STUCK: Duration = Duration::from_secs(10);
@@ -244,6 +244,9 @@ impl Writer {
         dump.reason = reason;
         if formats.contains(&TraceFormat::Json) {
             replace(directory, &format!("{}.json", stem()), dump.to_json().as_bytes())?;
+        }
+        if formats.contains(&TraceFormat::Flight) {
+            replace(&directory.join("flight"), &flight::file_name(&dump), &flight::pickle(&dump))?;
         }
         Ok(())
     }
