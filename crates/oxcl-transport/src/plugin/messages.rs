@@ -81,10 +81,9 @@ impl Outbox {
             self.posted.push_back((slot, request));
             *moved = true;
         }
-        // SAFETY: a request leaves the queue as it ends.
-        while let Some(&(slot, request)) = self.posted.front()
-            && unsafe { self.slots.comm.test(request) }?.is_some()
-        {
+        while let Some(&(slot, request)) = self.posted.front() {
+            // SAFETY: a request leaves the queue as it ends.
+            let Some(_) = (unsafe { self.slots.comm.test(request) })? else { break };
             self.posted.pop_front();
             self.free.push(slot);
             *moved = true;
@@ -154,10 +153,9 @@ impl Inbox {
     }
 
     pub fn advance(&mut self, moved: &mut bool) -> Result<(), LinkError> {
-        // SAFETY: a request leaves the queue as it ends.
-        while let Some(&(slot, request)) = self.posted.front()
-            && let Some([bytes, ..]) = unsafe { self.slots.comm.test(request) }?
-        {
+        while let Some(&(slot, request)) = self.posted.front() {
+            // SAFETY: a request leaves the queue as it ends.
+            let Some([bytes, ..]) = (unsafe { self.slots.comm.test(request) })? else { break };
             self.posted.pop_front();
             *moved = true;
             // SAFETY: it has just ended. Host memory is written in place, so the plugin holds nothing of ours.
