@@ -9,7 +9,7 @@ use std::time::Instant;
 use oxcl::tuning::{Candidate, Choice, Query, Rule, Tuner};
 use oxcl::{Algorithm, Call, CallKind, Communicator, ReduceOp, Result};
 
-const TIMES: usize = 200_000;
+const TIMES: usize = 20_000;
 
 struct Last;
 

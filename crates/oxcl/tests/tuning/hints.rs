@@ -112,6 +112,20 @@ fn only_naming_ring_changes_the_order(comm: &Communicator) {
 
 fn backend_hints(comm: &Communicator) {
     let backend = |kind, device| comm.explain(&Query::new(kind, 8).device(device)).unwrap().backend;
+    for kind in oxcl_tune::COLLECTIVES {
+        comm.set_hint(&format!("backend.{kind}"), "gloo").unwrap();
+        let moved =
+            oxcl_tune::COLLECTIVES.into_iter().filter(|&it| backend(it, false) == Some(Backend::Gloo));
+        assert!(moved.eq([kind]), "{kind}");
+        comm.clear_hints().unwrap();
+    }
+    comm.set_hint("algo_alltoallv", "ctran").unwrap();
+    let mut uneven = Query::new(CallKind::AllToAll, 0).device(true);
+    uneven.pairwise = true;
+    assert_eq!(
+        [comm.explain(&uneven).unwrap().backend, backend(CallKind::AllToAll, true)],
+        [Some(Backend::Native), None]
+    );
     comm.set_hint("NCCL_ALGO", "Ring").unwrap();
     assert_eq!(backend(CallKind::AllReduce, true), None);
     comm.set_hint("ncclx.comm.useCtran", "1").unwrap();
