@@ -75,6 +75,11 @@ UNJOINED_SCENARIO(hints_and_dumps, 1) {
   for (int r = 0; r < 2; r++) OK(ncclCommDestroy(comms[r]));
 }
 
+/* The streams of one process may share a hardware queue, where no wait must get ahead of its signal. */
+static void signals_are_queued(void) {
+  if (as_threads && on_gpu) meet();
+}
+
 static void use(Rank *me, ncclWin_t win, int *base) {
   cudaStream_t s = me->stream;
   int peer = 1 - me->rank, *own = numbers(16, 100 * me->rank, 1, s), *back = numbers(16, 0, 0, s);
@@ -83,9 +88,11 @@ static void use(Rank *me, ncclWin_t win, int *base) {
   INVALID(ncclWinWaitValue(0, 0, (ncclCmpOp_t)3, win, s), "no ncclCmpOp_t");
 
   OK(ncclWinPutSignal(own, 16, ncclInt, peer, 8, win, s));
+  signals_are_queued();
   OK(ncclWinWaitSignal(peer, win, s));
   CHECK(holds(base + 8, 16, 100 * peer, 1, s));
   OK(ncclWinPutValue(own, 8, ncclInt, peer, 0, 3, 77, win, s));
+  signals_are_queued();
   OK(ncclWinWaitValue(3, 77, ncclCmpEQ, win, s));
   OK(ncclWinWaitValue(3, 78, ncclCmpLE, win, s));
   CHECK(holds(base, 8, 100 * peer, 1, s));
@@ -95,6 +102,7 @@ static void use(Rank *me, ncclWin_t win, int *base) {
   CHECK(holds(back, 16, 100 * me->rank, 1, s));
   OK(ncclWinSignalValue(peer, 1, 9, win, s));
   OK(ncclWinSignal(peer, win, s));
+  signals_are_queued();
   OK(ncclWinWaitValue(1, 5, ncclCmpGE, win, s));
   OK(ncclWinWaitSignal(peer, win, s));
   CHECK(holds(base + 48, 16, 100 * peer, 1, s));
