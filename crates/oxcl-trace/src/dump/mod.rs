@@ -210,7 +210,7 @@ stored! {
         pub statistics: Vec<Statistics>,
         /// The last slow calls.
         pub slow: Vec<SlowCall>,
-        /// How fast large messages have come in over TCP.
+        /// How fast large messages have come in and gone out over TCP.
         #[serde(skip_serializing_if = "Vec::is_empty")]
         pub links: Vec<Link>,
         /// The last collectives, then those that are queued, in order.
@@ -309,7 +309,7 @@ stored! {
         pub bytes: u64,
         /// The time in which those arrived.
         pub nanos: u64,
-        /// The usual time for one MiB.
+        /// The other way: the usual time for one MiB to reach the peer, by the kernel's count; 0 if unknown.
         pub nanos_per_mib: u64,
     }
 
