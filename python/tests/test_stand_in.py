@@ -28,11 +28,11 @@ def output(*command):
 
 @pytest.fixture
 def nvidia(tmp_path):
-    """The compiler's flags for NVIDIA's header, which needs only one type from CUDA's."""
+    """The compiler's flags for NVIDIA's header, which needs little from CUDA's."""
     spec = find_spec("nvidia") and find_spec("nvidia.nccl")
     if not spec:
         pytest.skip("NVIDIA's NCCL is not installed")
-    (tmp_path / "cuda_runtime.h").write_text("typedef struct CUstream_st *cudaStream_t;")
+    (tmp_path / "cuda_runtime.h").write_text("#include <stddef.h>\ntypedef struct CUstream_st *cudaStream_t;")
     (tmp_path / "cuda_fp16.h").touch()
     return ["-I", Path(next(iter(spec.submodule_search_locations))) / "include", "-I", tmp_path]
 

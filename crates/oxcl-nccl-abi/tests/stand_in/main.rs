@@ -85,6 +85,15 @@ scenarios! {
 }
 
 #[test]
+fn the_example_in_the_manual_runs() {
+    let example = include_str!("../../../../docs/c.md").split("```c\n").nth(1).unwrap().split("```").next();
+    fs::write(BUILT.join("sum.c"), example.unwrap()).unwrap();
+    output(Command::new("cc").current_dir(&*BUILT).args(["sum.c", "-o", "sum", "-I.", "-L..", "-lnccl"]));
+    let mut sum = Command::new(BUILT.join("sum"));
+    assert_eq!(output(sum.env_clear().env("CUDA_VISIBLE_DEVICES", "").env("LD_PRELOAD", library())), "3\n");
+}
+
+#[test]
 fn nccl_can_be_kept_from_calling_the_stand_in() {
     let open = |path: &Path, flags| {
         let path = CString::new(path.to_str().unwrap()).unwrap();

@@ -123,6 +123,8 @@ int main(int count, char **words) {
     ranks[rank] = (Rank){.rank = rank, .size = chosen->size};
     if (!as_threads && !fork()) {
       prctl(PR_SET_PDEATHSIG, SIGKILL);
+      /* With OXCL_BACKEND=nccl, this lets NVIDIA's library put the ranks on one GPU. */
+      setenv("NCCL_HOSTID", (char[]){'a' + rank, 0}, 1);
       EQUAL(read(ends[0], &ranks[rank].id, sizeof(ncclUniqueId)), sizeof(ncclUniqueId));
       be_rank(&ranks[rank]);
       return 0;
