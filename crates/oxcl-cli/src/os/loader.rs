@@ -16,13 +16,12 @@ pub fn own_file() -> Result<PathBuf, String> {
     // SAFETY: it takes no pointers.
     let program = holder(unsafe { libc::getauxval(libc::AT_PHDR) } as usize).map(|info| info.dli_fbase);
     // The loader knows the program only by the name that it was started with.
-    match holder(own_file as *const () as usize).filter(|own| Some(own.dli_fbase) != program) {
-        // SAFETY: the name lasts as long as the library.
-        Some(library) => {
-            Ok(OsStr::from_bytes(unsafe { CStr::from_ptr(library.dli_fname) }.to_bytes()).into())
-        }
-        None => std::env::current_exe().map_err(|error| format!("this program's path is unknown: {error}")),
-    }
+    let Some(library) = holder(own_file as *const () as usize).filter(|own| Some(own.dli_fbase) != program)
+    else {
+        return std::env::current_exe().map_err(|error| format!("this program's path is unknown: {error}"));
+    };
+    // SAFETY: the name lasts as long as the library.
+    Ok(OsStr::from_bytes(unsafe { CStr::from_ptr(library.dli_fname) }.to_bytes()).into())
 }
 
 /// Whether the library at `path` has `symbol`, or why it cannot be loaded. It stays loaded.

@@ -135,9 +135,10 @@ pub extern "C" fn ncclSetTrainingStep(step: u64) -> Status {
 /// Gives that step, or 0 if none was set.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ncclGetTrainingStep(step: *mut u64) -> Status {
-    // SAFETY: the caller vouches for the place.
     guard(|| {
-        unsafe { Out::new(step, "step") }.map(|out| out.set(oxcl::training::current().step.unwrap_or(0)))
+        // SAFETY: the caller vouches for the place.
+        unsafe { Out::new(step, "step") }?.set(oxcl::training::current().step.unwrap_or(0));
+        Ok(())
     })
 }
 
