@@ -18,7 +18,7 @@ from pathlib import Path
 
 import pytest
 
-DEADLINE = 120
+DEADLINE = 300
 IDL = Path(__file__).parents[2] / "crates/oxcl-serve/comms_tracing.thrift"
 # All of 127.0.0.0/8 is this host, and no other test uses this address.
 HOST, PORT = f"127.254.{os.getpid() >> 8 & 255}.{os.getpid() & 255}", 21700

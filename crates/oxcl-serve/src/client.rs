@@ -28,7 +28,7 @@ pub struct Answer {
 pub enum Unanswered {
     /// Nothing listens there.
     Absent,
-    /// The time ran out.
+    /// Its host took the connection, so no firewall is in the way, and then the time ran out.
     Silent,
     /// It wants another token.
     Refused,
@@ -56,7 +56,6 @@ pub fn ask(
 ) -> Result<Answer, Unanswered> {
     let socket = TcpStream::connect_timeout(&address, time).map_err(|error| match error.kind() {
         ErrorKind::ConnectionRefused => Unanswered::Absent,
-        ErrorKind::TimedOut => Unanswered::Silent,
         _ => Unanswered::Failed(error.to_string()),
     })?;
     let (socket, began) = (Timed::new(&socket, time), std::time::Instant::now());

@@ -146,6 +146,7 @@ impl Link for StreamLink {
             self.keep(&prefix)?;
             self.keep(payload)?;
         } else {
+            self.pace.sending(&self.socket, payload.len());
             self.write([&prefix, payload])?;
         }
         Ok(true)

@@ -1,56 +1,67 @@
 //! Links on which data crawls, next to the job's other links.
 //!
-//! Ranks time large messages from their first byte to their last, so a late sender plays no part here.
+//! The sender's kernel must have found the link slow, and the receiver must have lost time to it in the middle of
+//! messages. A late sender plays no part in either.
 
 use std::collections::BTreeMap;
 
+use oxcl_trace::dump::Communicator;
+
 use super::{Kind, Verdict};
-use crate::job::{Job, Side, sorted};
+use crate::job::{Job, sorted};
 use crate::words::{self, count, duration, located, rate};
 
 const MIB: f64 = (1 << 20) as f64;
 /// A slow link takes this many times as long as the job's good ones.
 const SLOWER: f64 = 5.0;
-/// It has shown that in this many messages, which took this many seconds.
-const LEAST_MESSAGES: u64 = 8;
+/// Its receiver has spent this many seconds in the middle of its last messages, and this share of its time in calls.
 const LEAST_SECONDS: f64 = 0.1;
-/// It accounts for this share of the time that its receiver spent in calls.
-const LEAST_SHARE: f64 = 0.1;
-/// Seconds per byte below which a message came in one piece, and its time says no more.
-const INSTANT: f64 = 1e-9;
+const LEAST_SHARE: f64 = 0.05;
 
 #[derive(Clone, Copy)]
 struct Link {
     from: usize,
     to: usize,
     group: usize,
-    messages: u64,
-    bytes: f64,
-    /// The time that those messages took.
-    seconds: f64,
-    /// Three quarters of them were at least this slow, which a few stalls of either process do not bring about.
+    /// As the sender's kernel saw it.
     seconds_per_byte: f64,
-    /// The share of the receiver's time in calls that all its bytes would take at their mean pace.
+    /// The last messages that the receiver waited for, and the time that they took.
+    messages: u64,
+    seconds: f64,
+    /// The share of the receiver's time in calls that all its bytes would take at that pace.
     share: f64,
 }
 
-/// One entry for each sender and receiver, from the communicator that used the link most.
+/// The links that their senders have timed, each from the communicator that lost most time to it.
 fn links(job: &Job) -> Vec<Link> {
     let mut links = BTreeMap::new();
-    for side in job.sides() {
-        let in_calls: f64 = side.comm.statistics.iter().map(|kind| kind.total_ns as f64 / 1e9).sum();
-        let received: BTreeMap<_, _> =
-            side.comm.peers.iter().map(|peer| (peer.rank, peer.received_bytes)).collect();
-        for link in &side.comm.links {
-            let Some(from) = job.groups[side.group].member(link.peer) else { continue };
-            let seconds_per_byte = link.nanos_per_mib as f64 / 1e9 / MIB;
-            let (bytes, seconds) = (link.bytes as f64, link.nanos as f64 / 1e9);
-            let all = received.get(&link.peer).copied().unwrap_or(0).max(link.bytes) as f64;
-            let (Side { rank: to, group, .. }, share) = (side, seconds * all / bytes / in_calls);
-            let link =
-                Link { from, to, group, messages: link.messages, bytes, seconds, seconds_per_byte, share };
-            let kept = links.entry((from, side.rank)).or_insert(link);
-            *kept = if link.messages > kept.messages { link } else { *kept };
+    for (at, group) in job.groups.iter().enumerate() {
+        let mut own = BTreeMap::new();
+        let ends =
+            || group.sides.iter().flat_map(|side| side.comm.links.iter().map(move |link| (side, link)));
+        for (side, link) in ends().filter(|(_, link)| link.nanos_per_mib > 0) {
+            let Some(to) = group.member(link.peer) else { continue };
+            let (from, seconds_per_byte) = (side.rank, link.nanos_per_mib as f64 / 1e9 / MIB);
+            own.insert(
+                (from, to),
+                Link { from, to, group: at, seconds_per_byte, messages: 0, seconds: 0.0, share: 0.0 },
+            );
+        }
+        for (side, seen) in ends().filter(|(_, link)| link.bytes > 0) {
+            let Some(link) = group.member(seen.peer).and_then(|from| own.get_mut(&(from, side.rank))) else {
+                continue;
+            };
+            let Communicator { statistics, peers, .. } = side.comm;
+            let in_calls: f64 = statistics.iter().map(|kind| kind.total_ns as f64 / 1e9).sum();
+            let received = peers
+                .binary_search_by_key(&seen.peer, |peer| peer.rank)
+                .map_or(0, |at| peers[at].received_bytes);
+            (link.messages, link.seconds) = (seen.messages, seen.nanos as f64 / 1e9);
+            link.share = link.seconds * received.max(seen.bytes) as f64 / seen.bytes as f64 / in_calls;
+        }
+        for (ends, link) in own {
+            let kept: &mut Link = links.entry(ends).or_insert(link);
+            *kept = if link.seconds > kept.seconds { link } else { *kept };
         }
     }
     links.into_values().collect()
@@ -68,17 +79,11 @@ fn compare(job: &Job, mut links: Vec<Link>) -> Option<Verdict> {
     // With one bad host among three, two thirds of the links are slow.
     let good = links.get(links.len() / 4)?.seconds_per_byte;
     let is_slow = |link: &&Link| link.seconds_per_byte >= SLOWER * good;
-    let is_proven = |link: &&Link| {
-        link.messages >= LEAST_MESSAGES
-            && link.bytes * link.seconds_per_byte >= LEAST_SECONDS
-            && link.share >= LEAST_SHARE
-    };
+    let is_costly = |link: &&Link| link.seconds >= LEAST_SECONDS && link.share >= LEAST_SHARE;
     let worst =
-        links.iter().filter(is_slow).filter(is_proven).max_by(|a, b| a.seconds.total_cmp(&b.seconds))?;
-    // Less proof is needed to show how far the trouble reaches.
-    let is_like_it = |link: &&Link| {
-        link.messages >= LEAST_MESSAGES / 2 && SLOWER * link.seconds_per_byte >= worst.seconds_per_byte
-    };
+        links.iter().filter(is_slow).filter(is_costly).max_by(|a, b| a.seconds.total_cmp(&b.seconds))?;
+    // A receiver that waits for one slow link hardly notices the next, so the senders say how far the trouble reaches.
+    let is_like_it = |link: &&Link| 2.0 * link.seconds_per_byte >= worst.seconds_per_byte;
     let slow: Vec<_> = links.iter().rev().filter(is_slow).filter(is_like_it).collect();
     let host = |rank: usize| job.ranks[rank].host;
     let touches = |link: &Link, end: usize| host(link.from) == host(end) || host(link.to) == host(end);
@@ -104,17 +109,16 @@ fn compare(job: &Job, mut links: Vec<Link>) -> Option<Verdict> {
     let mut verdict = Verdict::new(job, Kind::SlowLink, ranks, summary);
     for link in slow.iter().take(4) {
         let (pace, messages) =
-            (rate(link.bytes / link.seconds), count(link.messages as usize, "large message"));
+            (rate(1.0 / link.seconds_per_byte), count(link.messages as usize, "large message"));
         let (from, to, seconds) = (link.from, link.to, duration(link.seconds));
         verdict.evidence.push(format!(
-            "from rank {from} to rank {to}, data came at {pace}: the last {messages} took {seconds}"
+            "from rank {from} to rank {to}, data moved at {pace}; rank {to} spent {seconds} in the middle of {messages}"
         ));
     }
     verdict
         .evidence
         .extend((slow.len() > 4).then(|| format!("{} are as slow", count(slow.len() - 4, "more link"))));
-    let good = if good < INSTANT { format!("over {}", rate(1.0 / INSTANT)) } else { rate(1.0 / good) };
-    verdict.evidence.push(format!("on the job's good links, it came at {good}"));
+    verdict.evidence.push(format!("on the job's good links, it moved at {} or more", rate(1.0 / good)));
     let hosts = words::few(&verdict.hosts, ", ");
     verdict.advice =
         Some(format!("Check the interfaces, cables and switch ports of {hosts}, and what else uses them."));

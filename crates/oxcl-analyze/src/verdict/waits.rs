@@ -106,16 +106,9 @@ impl Graph<'_> {
             _ if recent && side.is_none() => Some(Kind::NeverJoined),
             _ if recent || was_late => Some(Kind::Stuck),
             _ if dead.binary_search(&number).is_ok() => Some(Kind::Dead),
-            Some(Unanswered::Silent) if !self.is_out_of_reach(number) => Some(Kind::Frozen),
+            Some(Unanswered::Silent) => Some(Kind::Frozen),
             _ => Some(Kind::Unknown),
         }
-    }
-
-    /// Whether a firewall could be why `rank` does not answer: no rank on its host does, nor on any second host.
-    fn is_out_of_reach(&self, rank: usize) -> bool {
-        let mut hosts = self.job.ranks.iter().filter(|rank| rank.dump.is_some()).map(|rank| rank.host);
-        let first = hosts.next();
-        first != Some(self.job.ranks[rank].host) && hosts.all(|host| Some(host) == first)
     }
 
     fn blame(&self, kind: Kind, ends: &[End]) -> Option<Verdict> {

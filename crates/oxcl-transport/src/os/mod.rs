@@ -1,10 +1,12 @@
 //! Every call that this crate makes to the operating system.
 
+mod departed;
 mod machine;
 mod memory;
 mod poll;
 mod socket;
 
+pub(crate) use departed::Departed;
 pub use machine::host_name;
 pub(crate) use machine::{Cores, kernel_id, network_id, page_size};
 pub use memory::Mapping;

@@ -12,7 +12,7 @@ use std::time::Duration;
 use oxcl_analyze::{Input, Kind, Options, Verdict};
 use oxcl_testkit::{Job, Network, Running, Suite};
 
-use self::plan::{DELAY, KINDS, Plan, SHORT, STEPS};
+use self::plan::{DELAY, KINDS, Plan, SHORT};
 
 /// A run's own folder, which goes with it.
 struct Folder(PathBuf);
@@ -44,10 +44,10 @@ fn network(plan: Plan) -> Network {
     if plan.kind == Kind::Healthy {
         (0..plan.ranks).for_each(|host| _ = network.shell(host, &limit(32 * plan.ranks)));
     } else if plan.form % 2 == 0 {
-        network.shell(plan.victim, &limit(24 * (plan.ranks - 1)));
+        network.shell(plan.victim, &limit(16 * (plan.ranks - 1)));
     } else {
         let script = format!(
-            "tc qdisc add dev eth0 root handle 1: htb; tc class add dev eth0 parent 1: classid 1:1 htb rate 24mbit; \
+            "tc qdisc add dev eth0 root handle 1: htb; tc class add dev eth0 parent 1: classid 1:1 htb rate 16mbit; \
              tc filter add dev eth0 parent 1: protocol ip u32 match ip dst {} flowid 1:1",
             address(plan.next())
         );
@@ -170,8 +170,10 @@ fn run(plan: Plan) {
         assert!(verdict.cycle.iter().zip(onward).all(|(wait, next)| wait.awaited == next.ranks), "{context}");
     }
     if plan.kind == Kind::Straggler {
-        let planted = (STEPS as u32 * DELAY).as_secs_f64();
-        assert!((planted / 2.0..planted * 2.0).contains(&verdict.cost_seconds.unwrap()), "{context}");
+        let output = running.output(plan.victim);
+        let planted: f64 =
+            output.lines().filter_map(|line| line.strip_prefix("delayed ")?.parse::<f64>().ok()).sum();
+        assert!((planted / 2.0..planted * 1.5).contains(&verdict.cost_seconds.unwrap()), "{context}");
     }
 }
 

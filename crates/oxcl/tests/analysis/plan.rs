@@ -1,7 +1,7 @@
 //! A job and its fault, drawn from a seed, and what its ranks do.
 
 use std::path::Path;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use oxcl::{Call, Communicator, ReduceOp, Result};
 use oxcl_analyze::Kind;
@@ -20,8 +20,8 @@ pub const KINDS: [(&str, Kind); 10] = [
 ];
 /// For the wait that is meant to run out. Only an idle rank is ever this slow.
 pub const SHORT: Duration = Duration::from_millis(1500);
-pub const STEPS: u64 = 16;
-/// What a straggler adds to each step.
+const STEPS: u64 = 16;
+/// The least that a straggler adds to each step.
 pub const DELAY: Duration = Duration::from_millis(60);
 
 #[derive(Debug, Clone, Copy)]
@@ -83,19 +83,28 @@ struct Rank {
 }
 
 impl Rank {
-    /// A sum that is meant to time out, unless the job is to be seen hanging.
-    fn doomed(&self, comm: &Communicator) -> Result<()> {
-        let timeout = if self.plan.live { 100 * SHORT } else { SHORT };
-        comm.run(Call::all_reduce(&mut [1.0f32; 64][..], ReduceOp::Sum).timeout(timeout)).map(drop)
+    /// For a call that is meant to time out, unless the job is to be seen hanging.
+    fn timeout(&self) -> Duration {
+        if self.plan.live { 100 * SHORT } else { SHORT }
     }
 
-    fn step(&self, step: u64, jitter: &mut fastrand::Rng) -> Result<()> {
+    fn doomed(&self, comm: &Communicator) -> Result<()> {
+        comm.run(Call::all_reduce(&mut [1.0f32; 64][..], ReduceOp::Sum).timeout(self.timeout())).map(drop)
+    }
+
+    /// `usual` is the mean time of the steps so far.
+    fn step(&self, step: u64, usual: Duration, jitter: &mut fastrand::Rng) -> Result<()> {
         let Self { plan, world, half, .. } = self;
         let (rank, ranks) = (world.rank(), plan.ranks);
         oxcl::training::set_step(step);
         std::thread::sleep(Duration::from_micros(jitter.u64(..3000)));
         match plan.kind {
-            Kind::Straggler if rank == plan.victim => std::thread::sleep(DELAY),
+            // On a busy machine steps take long, and a fixed delay would be too small a share to matter.
+            Kind::Straggler if rank == plan.victim => {
+                let began = Instant::now();
+                std::thread::sleep(DELAY.max(usual / 3));
+                println!("delayed {}", began.elapsed().as_secs_f64());
+            }
             // One long pause, as for a checkpoint, makes no straggler.
             Kind::Healthy if (rank, step) == (plan.victim, plan.step) => std::thread::sleep(5 * DELAY),
             _ => {}
@@ -138,7 +147,7 @@ impl Rank {
             }
             // Most ranks then wait for the victim only through others.
             (Kind::Stuck | Kind::Dead, false) if plan.form % 2 == 1 => {
-                half.barrier()?;
+                half.run(Call::barrier().timeout(2 * self.timeout()))?;
                 return self.doomed(world);
             }
             (Kind::Deadlock, false) => return self.doomed(world).and(self.doomed(second)),
@@ -152,11 +161,12 @@ impl Rank {
         let plan = self.plan;
         let mut jitter = fastrand::Rng::with_seed(plan.seed << 8 | self.world.rank() as u64);
         let is_sudden = !matches!(plan.kind, Kind::Healthy | Kind::Straggler | Kind::SlowLink);
+        let began = Instant::now();
         for step in 0..STEPS {
             if is_sudden && step == plan.step {
                 return self.fault();
             }
-            self.step(step, &mut jitter)?;
+            self.step(step, began.elapsed() / step.max(1) as u32, &mut jitter)?;
         }
         self.world.barrier()
     }
