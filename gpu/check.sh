@@ -13,21 +13,23 @@ TEXT
 root=$(cd "$(dirname "$0")/.." && pwd)
 target=${CARGO_TARGET_DIR:-$root/target}
 
-# Copies the one program that a cargo command builds.
+# Copies the programs that a cargo command builds, under their targets' names.
 build() {
-  local into=$1 program
+  local into=$1 program name
   shift
-  program=$(cd "$root" && cargo "$@" --message-format=json-render-diagnostics |
-    sed -n 's/.*"executable":"\([^"]*\)".*/\1/p' | tail -n 1)
-  install -s "$program" "$into"
+  (cd "$root" && cargo "$@" --message-format=json-render-diagnostics) |
+    sed -n 's/.*"executable":"\([^"]*\)".*/\1/p' |
+    while read -r program; do
+      name=${program##*/}
+      install -s "$program" "$into/${name%-*}"
+    done
 }
 
 build_tests() {
   mkdir -p "$1"
-  build "$1/kernels" test --no-run -p oxcl-cuda --test kernels
-  build "$1/gpu" test --no-run -p oxcl --test gpu
-  # The tests look for the plugins beside their program.
-  install -s "$target"/debug/deps/liboxcl_{*_example,net_strict}.so "$1"
+  build "$1" test --no-run --workspace --test kernels --test gpu --test stand_in
+  # The tests look for these beside their program.
+  install -s "$target"/debug/deps/lib{nccl,oxcl_*_example,oxcl_net_strict}.so "$1"
 }
 
 fake_nccl() {
@@ -43,7 +45,7 @@ case ${1:-} in
     ;;
   --pack)
     build_tests "${2:?$(usage)}"
-    build "$2/oxcl" build --release -p oxcl-cli --bin oxcl
+    build "$2" build --release -p oxcl-cli --bin oxcl
     exit
     ;;
   --from)
@@ -68,3 +70,4 @@ esac
 # These fail without a GPU, so the tests that follow cannot pass by all being skipped.
 "$folder/kernels" --include-ignored
 "$folder/gpu" "$@"
+"$folder/stand_in" --ignored
