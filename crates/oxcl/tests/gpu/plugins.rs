@@ -85,7 +85,15 @@ fn stray_page(kind: &str) {
 fn mismatch(_: &str) {
     let (comm, stream) = join();
     let mut data = DeviceBuffer::from_slice(&stream, &vec![1f32; 5000 + comm.rank()]).unwrap();
-    _ = comm.broadcast(&mut data, 0);
+    // Set-up comes first, and rank 1 queues its call before the two can differ. Else that call might be refused.
+    comm.broadcast(&mut DeviceBuffer::<f32>::zeroed(&stream, 1).unwrap(), 0).unwrap();
+    stream.synchronize().unwrap();
+    if comm.rank() == 0 {
+        _ = comm.recv(&mut [0u8], 1, 0).and_then(|()| comm.broadcast(&mut data, 0));
+    } else {
+        comm.broadcast(&mut data, 0).unwrap();
+        _ = comm.send(&[0u8], 0, 0);
+    }
     let got = data.to_vec().unwrap();
     assert!(comm.rank() == 0 || got.iter().all(|value| value.is_nan()));
     let error = comm.close().unwrap_err().to_string();
