@@ -84,8 +84,11 @@ impl Pace {
         let is_news = |now: &Departed| now.bytes >= self.departed.bytes + LARGE as u64;
         if let Some(now) = Departed::of(socket).filter(is_news) {
             let before = std::mem::replace(&mut self.departed, now);
-            let took = now.busy.saturating_sub(before.busy) + Departed::TICK;
-            keep(&mut lock(&self.samples).outgoing, now.bytes - before.bytes, took);
+            let (bytes, busy) =
+                (now.bytes - before.bytes, now.busy.saturating_sub(before.busy) + Departed::TICK);
+            // A peer that is not reading is slow to acknowledge, so the link is as fast as the better measure says.
+            let at_rate = now.rate.map(|rate| Duration::from_secs_f64(bytes as f64 / rate as f64));
+            keep(&mut lock(&self.samples).outgoing, bytes, at_rate.map_or(busy, |time| time.min(busy)));
         }
     }
 }

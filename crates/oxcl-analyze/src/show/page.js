@@ -125,7 +125,7 @@ function showWaiting() {
   const cells = seconds.flatMap((line, y) => line.map((time, x) => svg("rect",
     { x: left + x * side, y: top + y * side, width: side - 1, height: side - 1, fill: "var(--warn)", "fill-opacity": 0.07 + 0.93 * time / most },
     svg("title", {}, `${bandOf(y)} waited ${duration(time)} for ${bandOf(x)}`))));
-  const ticks = seconds.flatMap((_, at) => (at % Math.ceil(seconds.length / 8) ? [] : [
+  const ticks = seconds.flatMap((_, at) => (at % Math.ceil(seconds.length / (band > 1 ? 4 : 8)) ? [] : [
     svg("text", { x: left + (at + 0.5) * side, y: top - 5, "text-anchor": "middle" }, at * band),
     svg("text", { x: left - 5, y: top + (at + 0.5) * side + 4, "text-anchor": "end" }, at * band)]));
   const chart = svg("svg", { width: left + Math.max(end, 90) + 8, height: top + Math.max(end, 90) }, cells, ticks,

@@ -14,7 +14,9 @@ use crate::words::{self, count, duration, located, rate};
 const MIB: f64 = (1 << 20) as f64;
 /// A slow link takes this many times as long as the job's good ones.
 const SLOWER: f64 = 5.0;
-/// Its receiver has spent this many seconds in the middle of its last messages, and this share of its time in calls.
+/// Its receiver has waited for this many messages, and spent this long and this share of its time in calls in
+/// the middle of them.
+const LEAST_MESSAGES: u64 = 8;
 const LEAST_SECONDS: f64 = 0.1;
 const LEAST_SHARE: f64 = 0.05;
 
@@ -79,7 +81,9 @@ fn compare(job: &Job, mut links: Vec<Link>) -> Option<Verdict> {
     // With one bad host among three, two thirds of the links are slow.
     let good = links.get(links.len() / 4)?.seconds_per_byte;
     let is_slow = |link: &&Link| link.seconds_per_byte >= SLOWER * good;
-    let is_costly = |link: &&Link| link.seconds >= LEAST_SECONDS && link.share >= LEAST_SHARE;
+    let is_costly = |link: &&Link| {
+        link.messages >= LEAST_MESSAGES && link.seconds >= LEAST_SECONDS && link.share >= LEAST_SHARE
+    };
     let worst =
         links.iter().filter(is_slow).filter(is_costly).max_by(|a, b| a.seconds.total_cmp(&b.seconds))?;
     // A receiver that waits for one slow link hardly notices the next, so the senders say how far the trouble reaches.

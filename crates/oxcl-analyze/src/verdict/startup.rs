@@ -32,13 +32,22 @@ pub fn failed(job: &Job, before: Option<f64>) -> Option<Verdict> {
     let failures: Vec<_> = failures
         .filter(|(rank, _, failure)| before.is_none_or(|time| job.ranks[*rank].at(failure.time) <= time))
         .collect();
-    // The first to give up knows best: those after it may blame it for leaving.
-    let &(_, startup, failure) =
-        failures.iter().min_by_key(|(.., failure)| (failure.ranks.is_empty(), failure.time))?;
+    // Ranks that came late, or gave up first, are blamed by others too. One that left no dump never came at all.
+    let unseen = |ranks: &[usize]| {
+        sorted(
+            ranks.iter().copied().filter(|&rank| job.ranks.get(rank).is_some_and(|rank| rank.dump.is_none())),
+        )
+    };
+    let &(_, startup, failure) = failures.iter().min_by_key(|(.., failure)| {
+        (unseen(&failure.ranks).is_empty(), failure.ranks.is_empty(), failure.time)
+    })?;
     let witnesses =
         sorted(failures.iter().filter(|other| other.2.ranks == failure.ranks).map(|other| other.0));
     let kind = if failure.message.contains("missing") { Kind::NeverJoined } else { Kind::Failed };
     let ranks = sorted(failure.ranks.iter().copied().filter(|&rank| rank < job.ranks.len()));
+    let ranks = Some(unseen(&ranks))
+        .filter(|unseen| kind == Kind::NeverJoined && !unseen.is_empty())
+        .unwrap_or(ranks);
     let mut verdict = match kind {
         _ if startup.world_size < job.ranks.len() => in_a_group(job, kind, &witnesses, startup.world_size),
         Kind::NeverJoined if !ranks.is_empty() => Verdict::against(job, kind, ranks),

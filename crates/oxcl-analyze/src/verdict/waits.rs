@@ -99,10 +99,13 @@ impl Graph<'_> {
         let closed = side.and_then(|side| side.comm.closed.filter(|_| side.comm.failure.is_none()));
         let recent = place.doing != Doing::Unknown
             && place.until >= knot.began + knot.seconds.min(self.patience) / 2.0;
+        // Ranks are not asked at the very same moment.
+        let lag = knot.began + knot.seconds - place.until;
+        let just_seen = recent || place.doing != Doing::Unknown && lag < self.patience;
         let was_late = self.timeout.is_some_and(|failed| failed.ranks.binary_search(&number).is_ok());
         match rank.unanswered.map(|(_, why)| why) {
             _ if closed.is_some_and(|at| rank.at(at) <= place.until) => Some(Kind::Left),
-            _ if recent && self.timeout.is_none() && place.quiet < self.patience => None,
+            _ if just_seen && self.timeout.is_none() && place.quiet < self.patience => None,
             _ if recent && side.is_none() => Some(Kind::NeverJoined),
             _ if recent || was_late => Some(Kind::Stuck),
             _ if dead.binary_search(&number).is_ok() => Some(Kind::Dead),

@@ -89,7 +89,7 @@ fn start(plan: Plan, folder: &Path, network: Option<&Network>) -> Running {
         false => job.env("OXCL_TRACE_DIR", folder.display()),
     };
     if plan.kind == Kind::NeverJoined && !plan.live {
-        job = job.env("OXCL_TIMEOUT", SHORT.as_secs_f64());
+        job = job.env("OXCL_TIMEOUT", 2.0 * SHORT.as_secs_f64());
     }
     let mut running = job.spawn();
     (0..plan.ranks).for_each(|rank| running.expect(rank, "ready"));
