@@ -173,14 +173,67 @@ def test_a_callback_may_wait_for_another_call(rank):
     assert dist.all_reduce(torch.ones(1), async_op=True).get_future().then(again).wait()[0].item() == 4
 
 
+@pytest.mark.parametrize("polls", [False, True])
 @torch_ranks(2)
-def test_a_callback_may_wait_for_a_later_future(rank):
+def test_a_callback_may_wait_for_a_later_future(rank, polls):
+    def add(done):
+        if polls:
+            until(second.done)
+        return done.value()[0] + second.wait()[0]
+
     if rank == 1:
         dist.group.WORLD.get_group_store().get("chained")
     first, second = (dist.all_reduce(torch.ones(1), async_op=True).get_future() for _ in range(2))
-    both = first.then(lambda done: done.value()[0] + second.wait()[0])
+    both = first.then(add)
     dist.group.WORLD.get_group_store().set("chained", "")
     assert both.wait().item() == 4
+
+
+@torch_ranks(2)
+def test_a_callback_whose_collective_races_with_the_program_fails(rank):
+    def again(future):
+        return dist.all_reduce(future.value()[0], async_op=True).get_future().wait()
+
+    store = dist.group.WORLD.get_group_store()
+    if rank == 1:
+        store.get("overtaken")
+    with pytest.raises(RuntimeError, match="may differ in order"):
+        chained = dist.all_reduce(torch.ones(1), async_op=True).get_future().then(again)
+        later = dist.all_reduce(torch.ones(1), async_op=True)
+        store.set("overtaken", "")
+        chained.wait()
+        later.wait()
+        dist.barrier()
+
+
+@torch_ranks(2)
+def test_the_callbacks_of_two_groups_do_not_wait_for_each_other(rank):
+    groups, store = [dist.new_group(), dist.new_group()], dist.group.WORLD.get_group_store()
+    ours, theirs = groups[rank], groups[1 - rank]
+
+    def chain(group):
+        first = dist.all_reduce(torch.ones(1), group=group, async_op=True).get_future()
+        return first.then(lambda done: dist.all_reduce(done.value()[0], group=group) or done.value()[0])
+
+    waiting = chain(ours)
+    store.set(f"{rank}", "")
+    store.get(f"{1 - rank}")
+    assert [chain(theirs).wait().item(), waiting.wait().item()] == [4, 4]
+
+
+@torch_ranks(2)
+def test_pytorchs_own_way_to_change_the_timeout_works(rank):
+    dist.barrier()
+    dist.distributed_c10d._set_pg_timeout(timedelta(seconds=0.2))
+    if rank == 0:
+        with pytest.raises(dist.DistBackendError, match="rank 1"):
+            dist.barrier()
+
+
+@torch_ranks(1)
+def test_a_tensor_without_memory_is_refused(rank):
+    with torch._subclasses.FakeTensorMode(), pytest.raises(dist.DistBackendError, match="no memory"):
+        dist.all_reduce(torch.ones(8)[4:])
 
 
 @torch_ranks(2)

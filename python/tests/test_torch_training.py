@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as checkpoint
 from torch import nn
-from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
 from torch.distributed.checkpoint.state_dict import get_model_state_dict, set_model_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -160,3 +160,17 @@ def test_compiled_collectives(rank):
         return tensor + 1
 
     assert step(torch.tensor([rank + 1.0])).item() == 7
+
+
+@torch_ranks(2)
+def test_power_sgd_keeps_the_ranks_alike_with_several_buckets(rank):
+    torch.manual_seed(0)
+    model = DistributedDataParallel(nn.Sequential(*(nn.Linear(64, 64) for _ in range(6))), bucket_cap_mb=0.02)
+    model.register_comm_hook(
+        powerSGD_hook.PowerSGDState(None, start_powerSGD_iter=2), powerSGD_hook.powerSGD_hook
+    )
+    torch.manual_seed(rank)
+    train(model, (torch.randn(2, 8, 64) for _ in range(8)))
+    weights = nn.utils.parameters_to_vector(model.parameters()).detach()
+    dist.broadcast(first := weights.clone(), 0)
+    assert torch.equal(weights, first)

@@ -1,5 +1,7 @@
+import contextlib
 import json
 import os
+import threading
 
 import numpy as np
 import pytest
@@ -108,3 +110,16 @@ def test_a_resumed_job_chooses_alike(tmp_path):
 
     fork_ranks(1, before)
     fork_ranks(1, after)
+
+
+@plain_ranks(2)
+def test_a_close_reports_a_mismatch_while_another_thread_reads_traces(comm):
+    def poll():
+        with contextlib.suppress(oxcl.InvalidArgumentError):
+            while True:
+                comm.trace()
+
+    threading.Thread(target=poll, daemon=True).start()
+    with pytest.raises(oxcl.FaultError, match="root"):
+        comm.broadcast(np.ones(1), comm.rank)
+        comm.close()

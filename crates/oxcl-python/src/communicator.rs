@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
-use std::time::{Duration, SystemTime, UNIX_EPOCH};
+use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 
 use oxcl::{Call, Memory, OpKind, Result, Rows, SparseCall, UniqueId};
 use oxcl_core::lock;
@@ -37,6 +37,18 @@ pub struct Communicator {
     local_rank: usize,
     #[pyo3(get)]
     id: String,
+}
+
+/// Waits a while for other threads to let go. They can take no new reference by now.
+fn alone(mut comm: Arc<oxcl::Communicator>) -> Result<oxcl::Communicator, Arc<oxcl::Communicator>> {
+    let since = Instant::now();
+    loop {
+        match Arc::try_unwrap(comm) {
+            Err(held) if since.elapsed() < GRACE => comm = held,
+            outcome => return outcome,
+        }
+        std::thread::sleep(Duration::from_millis(1));
+    }
 }
 
 impl From<oxcl::Communicator> for Communicator {
@@ -254,7 +266,7 @@ impl Communicator {
         };
         let outcome = gil::supervise(py, limit, move || drained.drain(), give_up);
         let closed =
-            gil::enter(py, false, || Arc::into_inner(comm).map_or(Ok(()), oxcl::Communicator::close))?;
+            gil::enter(py, false, || alone(comm).map_or_else(|held| held.check(), |own| own.close()))?;
         outcome?.unwrap_or(Ok(())).and(closed).or_raise(py)
     }
 

@@ -5,6 +5,7 @@ import inspect
 import ipaddress
 import os
 from collections.abc import Mapping
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -65,6 +66,22 @@ def _add_kernels() -> torch.library.Library:
     return library
 
 
+@functools.cache
+def _hear_of_timeouts() -> None:
+    """PyTorch's function reaches only Gloo and NCCL. `dist.breakpoint` relies on it to keep ranks waiting."""
+    original = dist.distributed_c10d._set_pg_timeout
+
+    @functools.wraps(original)
+    def set_timeout(timeout: timedelta, group: Any = None) -> None:
+        chosen = dist.group.WORLD if group is None else group
+        if isinstance(chosen, ProcessGroupOxcl):
+            chosen.set_timeout(timeout)
+        else:
+            original(timeout, group)
+
+    dist.distributed_c10d._set_pg_timeout = set_timeout
+
+
 def create(options: Any, hints: object) -> ProcessGroupOxcl:
     devices = _device_types()
     if not isinstance(hints, Mapping | None):
@@ -84,5 +101,6 @@ def create(options: Any, hints: object) -> ProcessGroupOxcl:
     except Error as error:
         raise translate(error) from error
     _add_kernels()
+    _hear_of_timeouts()
     _made.append(ProcessGroupOxcl(communicator, options.store, devices))
     return _made[-1]

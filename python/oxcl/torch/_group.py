@@ -23,6 +23,7 @@ from .._regions import Side, cut
 from ..errors import Error
 from . import _sparse
 from ._errors import RefusedError, translate
+from ._futures import Completer
 from ._tensors import ELEMENTS, FLOATS, INTEGERS, STRIDED, Tensors, check_all, only
 from ._work import DONE, CudaWork, HostWork, JoinedWork, Work
 
@@ -55,9 +56,14 @@ def _root(opts: Any) -> int:
 def _recorded(name: str) -> Callable[[Method], Method]:
     """Translates a call's errors, and shows it in the profiler and to the coalescing manager."""
 
+    is_collective = not name.startswith(("send", "recv"))
+
     def decorate(method: Method) -> Method:
         @functools.wraps(method)
         def call(self: "ProcessGroupOxcl", *args: Any, **kwargs: Any) -> Work:
+            if is_collective:
+                self._completer.count_call()
+                self._check_order()
             try:
                 if not profiler._is_profiler_enabled:
                     work = method(self, *args, **kwargs)
@@ -67,6 +73,8 @@ def _recorded(name: str) -> Callable[[Method], Method]:
             except Error as error:
                 self._ending.note(error)
                 raise translate(error) from error
+            if is_collective:
+                self._check_order()
             if self._coalesced is not None:
                 self._coalesced.append(work)
             return work
@@ -85,7 +93,7 @@ class ProcessGroupOxcl(dist.ProcessGroup):
     def __init__(self, communicator: Communicator, store: Store, devices: Sequence[str]) -> None:
         super().__init__(communicator.rank, communicator.world_size)  # type: ignore[call-arg]
         self._communicator, self._core = communicator, communicator._core
-        self._ending = communicator._ending
+        self._ending, self._completer = communicator._ending, Completer()
         self._store: Store | None = store
         self._name = ""
         self._options: _native.Options | None = None
@@ -105,6 +113,16 @@ class ProcessGroupOxcl(dist.ProcessGroup):
     def communicator(self) -> Communicator:
         """The group's own communicator: its call records, and the calls that PyTorch has no name for."""
         return self._communicator
+
+    def _check_order(self) -> None:
+        """Calls of one size would pass for each other, so a race between threads has to end the group."""
+        if self._completer.running and self._completer.is_overtaken():
+            reason = (
+                "a future's callback made a collective while another thread was making them too, so ranks "
+                "may differ in order. Call wait() before get_future(), or give callbacks their own group"
+            )
+            self._communicator.abort(reason)
+            raise dist.DistBackendError(f"oxcl: {reason}")
 
     def _options_of(self, opts: Any) -> _native.Options | None:
         timeout = getattr(opts, "timeout", _UNSET)
@@ -131,9 +149,9 @@ class ProcessGroupOxcl(dist.ProcessGroup):
             return DONE
         finish = found.write_back if found.copies else None
         if found.stream is None:
-            return HostWork(self._ending, self._core.start(*call), outputs, finish)
+            return HostWork(self._ending, self._completer, self._core.start(*call), outputs, finish)
         found.stream.wait_stream(torch.cuda.current_stream(found.device))
-        return CudaWork(self._ending, self._core.start(*call), outputs, finish, found.stream)
+        return CudaWork(self._ending, self._completer, self._core.start(*call), outputs, finish, found.stream)
 
     def _transfer(self, kind: str, tensors: Any, peer: int | None, tag: int) -> Work:
         found, tensor = Tensors(None), only(tensors)
@@ -141,7 +159,7 @@ class ProcessGroupOxcl(dist.ProcessGroup):
             kind, found.region(tensor, kind == "recv"), None, None, self._options, peer, tag
         )
         finish = found.write_back_and_wait if found.copies else None
-        work = HostWork(self._ending, handle, [tensor], finish, is_transfer=True)
+        work = HostWork(self._ending, self._completer, handle, [tensor], finish, is_transfer=True)
         if kind == "recv":
             self._ending.add_receive(work)
         return work
@@ -174,7 +192,12 @@ class ProcessGroupOxcl(dist.ProcessGroup):
     def allreduce(self, tensors: Any, opts: Any = None, op: Any = None) -> Work:
         # The commonest call goes straight to the engine: `_all_reduce` does the same, but more slowly.
         # Reading the three options is half of our time, and a hash is the cheapest way to an op's number.
-        if type(opts) is AllreduceOptions and len(tensors) == 1 and not opts.asyncOp:
+        if (
+            type(opts) is AllreduceOptions
+            and type(tensors) is list
+            and len(tensors) == 1
+            and not opts.asyncOp
+        ):
             tensor = tensors[0]
             if (
                 type(tensor) is Tensor
@@ -182,12 +205,14 @@ class ProcessGroupOxcl(dist.ProcessGroup):
                 and tensor.layout is STRIDED
                 and tensor.is_contiguous()
                 and not profiler._is_profiler_enabled
+                and not (completer := self._completer).running
                 and (element := _REAL_ELEMENTS.get(tensor.dtype)) is not None
                 # A lazily negated tensor is the imaginary half of another, so only a tiny one is contiguous.
                 and ((count := tensor.numel()) > 1 or not tensor.is_neg())
                 and hash(opts.reduceOp) == _SUM_HASH
                 and opts.timeout == _UNSET
             ):
+                completer.calls += 1
                 try:
                     self._core.sum_on_host(tensor.data_ptr(), count, element, self._options)
                 except Error as error:
@@ -206,7 +231,9 @@ class ProcessGroupOxcl(dist.ProcessGroup):
             if tensor.numel() == 1 and not found.blocks:
                 self._head_counts.append(work)
             return work
-        work = _sparse.all_reduce(self._communicator, tensor, _op(opts), self._options_of(opts))
+        work = _sparse.all_reduce(
+            self._communicator, self._completer, tensor, _op(opts), self._options_of(opts)
+        )
         if found.blocks:
             work.wait()
         return work
@@ -388,7 +415,9 @@ class ProcessGroupOxcl(dist.ProcessGroup):
         self._store = None
         self._head_counts.clear()
         # Raising would leave PyTorch's tables half cleared.
-        if news := self._ending.close_for_news(self._core):
+        news = self._ending.close_for_news(self._core)
+        self._completer.stop()
+        if news:
             warnings.warn(news, RuntimeWarning, stacklevel=3)
 
     def getBackendName(self) -> str:

@@ -8,12 +8,13 @@ from torch import Tensor
 from .. import _native
 from .._communicator import Communicator
 from ._errors import RefusedError
+from ._futures import Completer
 from ._tensors import Tensors
 from ._work import HostWork
 
 
 def all_reduce(
-    comm: Communicator, tensor: Tensor, op: str | float, options: _native.Options | None
+    comm: Communicator, completer: Completer, tensor: Tensor, op: str | float, options: _native.Options | None
 ) -> HostWork:
     if tensor.layout is not torch.sparse_coo or op not in ("sum", "avg"):
         raise RefusedError(
@@ -48,4 +49,4 @@ def all_reduce(
             # The caller may go on in another stream.
             torch.cuda.current_stream(tensor.device).synchronize()
 
-    return HostWork(comm._ending, handle, [tensor], finish)
+    return HostWork(comm._ending, completer, handle, [tensor], finish)

@@ -86,7 +86,10 @@ class Tensors:
             tensor = torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device).copy_(original)
             self.copies += [(original, tensor)] if writes else []
         stream = None if tensor.is_cpu else self._stream_for(tensor)
-        return tensor, tensor.data_ptr(), tensor.numel(), ELEMENTS[tensor.dtype], stream
+        address, count = tensor.data_ptr(), tensor.numel()
+        if count and address <= tensor.storage_offset() * tensor.element_size():
+            raise RefusedError(f"oxcl: a {type(tensor).__name__} has no memory of its own")
+        return tensor, address, count, ELEMENTS[tensor.dtype], stream
 
     def regions(self, tensors: Sequence[Tensor], writes: bool) -> list[Region]:
         return [self.region(tensor, writes) for tensor in tensors]

@@ -1,6 +1,7 @@
 """The handles that PyTorch gets for our calls."""
 
 import contextlib
+import sys
 import threading
 from collections.abc import Callable, Sequence
 from datetime import timedelta
@@ -16,7 +17,10 @@ from .. import _native
 from .._exit import Ending
 from ..errors import Error
 from ._errors import translate
-from ._futures import completer
+from ._futures import Completer
+
+# Its callbacks make collectives, which keep one order with the next bucket's only if they run at once.
+_POWER_SGD = "torch.distributed.algorithms.ddp_comm_hooks.powerSGD_hook"
 
 
 def _ready(value: list[Tensor], device: torch.device | None = None) -> Future[list[Tensor]]:
@@ -83,6 +87,7 @@ class HostWork(Work):
     def __init__(
         self,
         ending: Ending,
+        completer: Completer,
         handle: _native.Handle,
         outputs: Sequence[Tensor],
         finish: Callable[[], None] | None,
@@ -91,6 +96,7 @@ class HostWork(Work):
         super().__init__()
         self._handle, self.outputs, self._finish, self._is_transfer = handle, outputs, finish, is_transfer
         self._ending, self._finishing = ending, threading.Lock()
+        self._completer, self._calls = completer, completer.calls
 
     def _wait(self, timeout: timedelta | None) -> None:
         try:
@@ -99,7 +105,7 @@ class HostWork(Work):
                 timeout.total_seconds() if timeout and timeout.days >= 0 else None
             )
         except (Error, TimeoutError) as error:
-            if not completer.is_this_thread():  # Nobody may ever look at a future.
+            if not self._completer.is_this_thread():  # Nobody may ever look at a future.
                 self._ending.note(error)
             raise translate(error) from error
 
@@ -130,10 +136,11 @@ class HostWork(Work):
         finished: Future[None] = Future()
         future: Future[list[Tensor]] = finished.then(lambda _: self.result())
         # A callback that waits for this future would otherwise block the thread that has to complete it.
-        if self._handle.done() or (completer.is_this_thread() and not self._is_transfer):
+        waits = self._completer.is_this_thread() and not self._is_transfer
+        if waits or self._handle.done() or sys._getframe(1).f_globals.get("__name__") == _POWER_SGD:
             finished.set_result(None)
         else:
-            completer.after(self._handle, lambda: finished.set_result(None))
+            self._completer.after(self._handle, self._calls, lambda: finished.set_result(None))
         self._future = future
         return future
 
@@ -147,12 +154,13 @@ class CudaWork(HostWork):
     def __init__(
         self,
         ending: Ending,
+        completer: Completer,
         handle: _native.Handle,
         outputs: Sequence[Tensor],
         finish: Callable[[], None] | None,
         stream: torch.cuda.Stream,
     ) -> None:
-        super().__init__(ending, handle, outputs, None)
+        super().__init__(ending, completer, handle, outputs, None)
         self._stream = stream
         if finish is not None:
             with torch.cuda.stream(stream):
