@@ -18,7 +18,7 @@ struct Operation {
   2: required i64 seq
   3: required string dtype
   4: required i64 count
-  /** The size of the larger buffer; 0 for an uneven call. */
+  /** The size of this rank's larger buffer. */
   5: required i64 bytes
   6: optional string reduceOp
   /** The root, or the peer of a call between two ranks. */

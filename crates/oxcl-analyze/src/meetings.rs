@@ -9,7 +9,7 @@ use crate::job::{Group, Job, Side};
 pub fn is_meeting(shape: &Shape) -> bool {
     match &*shape.kind {
         "barrier" | "split" => true,
-        "all-reduce" | "all-gather" | "reduce-scatter" | "all-to-all" => shape.bytes > 0,
+        "all-reduce" | "all-gather" | "reduce-scatter" | "all-to-all" => shape.bytes > 0 && !shape.uneven,
         _ => false,
     }
 }

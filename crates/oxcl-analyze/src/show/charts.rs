@@ -75,7 +75,7 @@ pub struct Bandwidth {
 pub fn bandwidth(job: &Job) -> Vec<Bandwidth> {
     let mut classes: BTreeMap<_, Vec<[f64; 3]>> = BTreeMap::new();
     for table in job.groups.iter().filter(|group| group.members.len() > 1).map(Table::new) {
-        for (call, spans) in table.rows(job, |shape| shape.bytes > 0) {
+        for (call, spans) in table.rows(job, |shape| shape.bytes > 0 && !shape.uneven) {
             let (start, end) = spans
                 .iter()
                 .fold((f64::MIN, f64::MIN), |last, span| (last.0.max(span.0), last.1.max(span.1)));

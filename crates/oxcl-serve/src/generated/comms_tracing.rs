@@ -110,7 +110,7 @@ pub struct Operation {
   pub seq: i64,
   pub dtype: String,
   pub count: i64,
-  /// The size of the larger buffer; 0 for an uneven call.
+  /// The size of this rank's larger buffer.
   pub bytes: i64,
   pub reduce_op: Option<String>,
   /// The root, or the peer of a call between two ranks.
