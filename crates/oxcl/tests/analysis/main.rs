@@ -43,7 +43,7 @@ fn network(plan: Plan) -> Network {
     };
     if plan.kind == Kind::Healthy {
         (0..plan.ranks).for_each(|host| _ = network.shell(host, &limit(32 * plan.ranks)));
-    } else if plan.form % 2 == 0 {
+    } else if plan.form.is_multiple_of(2) {
         network.shell(plan.victim, &limit(16 * (plan.ranks - 1)));
     } else {
         let script = format!(
