@@ -77,6 +77,21 @@ impl Shared {
         asked.into_iter().try_for_each(|mut visit| visit.hear())
     }
 
+    /// Waits until all calls have finished, and their data has arrived at the ranks that still have the window.
+    pub(super) fn settle(&self, patience: &Patience) -> Result<(), Cause> {
+        self.tracks.drain(&self.context, patience)?;
+        for peer in (0..self.peers.len()).filter(|&peer| self.peers[peer].line.is_dirty()) {
+            match self.flush(Some(peer), patience) {
+                Err(cause @ (Cause::Late { .. } | Cause::Aborted { .. })) if !self.stopping.load(SeqCst) => {
+                    return Err(cause);
+                }
+                // A rank may well leave on seeing our last signal.
+                _ => {}
+            }
+        }
+        Ok(())
+    }
+
     /// Gives a wait its place among those for the same peer.
     #[inline]
     pub(super) fn claim(&self, until: Until) -> Condition {
@@ -120,12 +135,18 @@ impl Shared {
         }
     }
 
+    /// Why a call ends that outlives its communicator.
+    #[cold]
+    pub(super) fn abandoned(&self) -> Cause {
+        let reason = "its communicator was dropped with calls unfinished".to_owned();
+        Cause::Aborted { rank: self.rank, reason }
+    }
+
     /// Why a signal from `peer`, or from anyone, can no longer be expected.
     #[cold]
     fn hopeless(&self, peer: Option<usize>, slept: Duration) -> Option<Cause> {
         if self.context.windows.is_closed() {
-            let reason = "its communicator was dropped with calls unfinished".to_owned();
-            return Some(Cause::Aborted { rank: self.rank, reason });
+            return Some(self.abandoned());
         }
         match peer {
             Some(peer) => {

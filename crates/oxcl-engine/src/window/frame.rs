@@ -19,7 +19,7 @@ pub(super) enum Frame {
     Data,
     /// The target sends it back.
     Flush,
-    /// From either end: it has dropped the window.
+    /// From either end: it has dropped the window. From an origin, also that its communicator is gone.
     Goodbye,
 }
 

@@ -1,8 +1,9 @@
 //! The origin's end of the link to a part that is not mapped here. The calling thread drives it.
 
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU64};
-use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Condvar, Mutex, PoisonError};
+use std::time::Duration;
 
 use oxcl_core::{Cause, Protocol, Result, lock};
 use oxcl_transport::{Doorbell, Lane, Link, LinkError, Peers, Port};
@@ -35,21 +36,58 @@ impl Lines {
     }
 }
 
+/// Where a line's link is. A call takes it away, so that no lock is held while that call waits.
+#[derive(Default)]
+enum Cradle {
+    #[default]
+    Unopened,
+    Free(Opened),
+    Taken,
+    HungUp,
+}
+
+#[derive(Default)]
+struct State {
+    cradle: Cradle,
+    sleepers: usize,
+}
+
 /// The way to one target.
 #[derive(Default)]
 pub(super) struct Line {
-    /// Held for a whole call, which ends by its own deadline.
-    link: Mutex<Option<Opened>>,
-    opened: Condvar,
+    state: Mutex<State>,
+    freed: Condvar,
     /// Whether anything has been sent since the target last answered, and how much data.
     dirty: AtomicBool,
     unflushed: AtomicU64,
 }
 
 impl Line {
-    pub fn open(&self, link: Opened) {
-        *lock(&self.link) = Some(link);
-        self.opened.notify_all();
+    /// Gives the line its link: a new one, or the one that a call is done with.
+    pub fn give(&self, link: Opened) {
+        let mut state = lock(&self.state);
+        if matches!(state.cradle, Cradle::HungUp) {
+            return link.into_iter().for_each(say_goodbye);
+        }
+        state.cradle = Cradle::Free(link);
+        if state.sleepers > 0 {
+            self.freed.notify_one();
+        }
+    }
+
+    /// Takes the link if it is free within `nap`, or else says where it is.
+    fn take(&self, nap: Duration) -> Cradle {
+        let mut state = lock(&self.state);
+        if !nap.is_zero() && matches!(state.cradle, Cradle::Unopened | Cradle::Taken) {
+            state.sleepers += 1;
+            state = self.freed.wait_timeout(state, nap).unwrap_or_else(PoisonError::into_inner).0;
+            state.sleepers -= 1;
+        }
+        match state.cradle {
+            Cradle::Unopened => Cradle::Unopened,
+            Cradle::HungUp => Cradle::HungUp,
+            _ => std::mem::replace(&mut state.cradle, Cradle::Taken),
+        }
     }
 
     pub fn unflushed(&self) -> u64 {
@@ -57,11 +95,13 @@ impl Line {
     }
 
     pub fn is_dirty(&self) -> bool {
-        self.dirty.load(Relaxed)
+        self.dirty.load(Acquire)
     }
 
+    /// Tells the target that nothing more will come, now or as soon as the link is free.
     pub fn hang_up(&self) {
-        if let Some(Ok(link)) = lock(&self.link).take() {
+        let cradle = std::mem::replace(&mut lock(&self.state).cradle, Cradle::HungUp);
+        if let Cradle::Free(Ok(link)) = cradle {
             say_goodbye(link);
         }
     }
@@ -76,24 +116,35 @@ pub(super) fn say_goodbye(mut link: Box<dyn Link>) {
 pub(super) struct Visit<'a> {
     shared: &'a Shared,
     peer: usize,
-    link: MutexGuard<'a, Option<Opened>>,
+    link: Option<Opened>,
     waiter: Waiter<'a>,
+}
+
+impl Drop for Visit<'_> {
+    fn drop(&mut self) {
+        self.link.take().into_iter().for_each(|link| self.shared.peers[self.peer].line.give(link));
+    }
 }
 
 impl Shared {
     /// Takes the line to `peer`, and opens it if this is its first use.
     pub(super) fn visit<'a>(&'a self, peer: usize, patience: &'a Patience) -> Result<Visit<'a>, Cause> {
-        let (line, mut waiter) = (&self.peers[peer].line, Waiter::new(&self.context, patience, self.crowded));
-        let mut link = lock(&line.link);
-        while link.is_none() {
-            self.lines.ports[Lines::lane(self.rank, peer)].request(peer);
+        let (mut waiter, mut nap) = (Waiter::new(&self.context, patience, self.crowded), Duration::ZERO);
+        loop {
+            match self.peers[peer].line.take(nap) {
+                Cradle::Free(link) => {
+                    let visit = Visit { shared: self, peer, link: Some(link), waiter };
+                    // The call before this one may have left the link in the middle of something.
+                    return self.context.health.check().map(|()| visit);
+                }
+                Cradle::Unopened => self.lines.ports[Lines::lane(self.rank, peer)].request(peer),
+                // The call that has it keeps the deadline.
+                Cradle::Taken => waiter.reset(),
+                Cradle::HungUp => return Err(self.abandoned()),
+            }
             waiter.stop_spinning();
-            let nap = waiter.pause(|| vec![peer])?.unwrap_or_default().min(INTERRUPT_INTERVAL);
-            link = line.opened.wait_timeout(link, nap).unwrap_or_else(PoisonError::into_inner).0;
+            nap = waiter.pause(|| vec![peer])?.unwrap_or_default().min(INTERRUPT_INTERVAL);
         }
-        // The call before this one may have left the link in the middle of something.
-        self.context.health.check()?;
-        Ok(Visit { shared: self, peer, link, waiter })
     }
 
     /// Whom to suspect when a link with `peer` fails. A rank that has left the window answers `Retired`.
@@ -102,7 +153,7 @@ impl Shared {
         let (number, rank) = (self.number, self.rank);
         match error {
             LinkError::Retired => {
-                Cause::broken(peer, format!("it dropped window #{number}, which rank {rank} still needs"))
+                Cause::broken(peer, format!("it has left window #{number}, which rank {rank} still needs"))
             }
             error => error.blame(rank, peer),
         }
@@ -161,7 +212,7 @@ impl Visit<'_> {
         })?;
         // The target serves in order, so all that was sent before the question has arrived.
         let line = &self.shared.peers[self.peer].line;
-        line.dirty.store(false, Relaxed);
+        line.dirty.store(false, Release);
         line.unflushed.store(0, Relaxed);
         Ok(())
     }

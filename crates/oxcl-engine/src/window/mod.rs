@@ -67,6 +67,8 @@ struct Peer {
     /// How many of its counted signals waits have claimed.
     claimed: AtomicU64,
     line: Line,
+    /// Whether a stream has ever been given a put to it.
+    streamed: AtomicBool,
     /// Why nothing more will come from it.
     ended: OnceLock<Cause>,
 }
@@ -133,6 +135,16 @@ impl Shared {
             self.context.bytes_sent.fetch_add(bytes as u64, Relaxed);
         }
         call
+    }
+
+    /// Keeps a signal from the host behind the puts to `peer` that streams have yet to make.
+    #[inline]
+    fn follow_streams(&self, peer: usize, patience: &Patience) -> Result<()> {
+        if !self.peers[peer].streamed.load(Relaxed) {
+            return Ok(());
+        }
+        let finished = self.tracks.finish_puts(&self.context, Some(peer), patience);
+        finished.map_err(|cause| self.context.health.fail(None, cause))
     }
 
     /// Runs a call that may have to wait, and turns its failure into the communicator's.
@@ -247,6 +259,9 @@ impl Window {
     pub unsafe fn put(&self, access: &Access, signal: Option<Signal>, patience: &Patience) -> Result<()> {
         let shared = &*self.shared;
         let peer = &shared.peers[access.peer];
+        if signal.is_some() {
+            shared.follow_streams(access.peer, patience)?;
+        }
         if let Some(part @ Part { data: Data::Host(start), .. }) = &peer.part {
             // SAFETY: the caller vouches for the buffer and the range.
             unsafe { part.put_on_host(*start, access, signal, shared.rank, &peer.sent) };
@@ -292,6 +307,7 @@ impl Window {
     #[inline]
     pub fn signal(&self, peer: usize, signal: Signal, patience: &Patience) -> Result<()> {
         let shared = &*self.shared;
+        shared.follow_streams(peer, patience)?;
         if let Peer { part: Some(part), sent, .. } = &shared.peers[peer] {
             part.signal(signal, shared.rank, sent);
             shared.sign(CallKind::Signal, Some(peer), None);
@@ -314,6 +330,7 @@ impl Window {
 
     /// Waits until this rank's puts and signals have arrived at `peer`, or at every rank.
     pub fn flush(&self, peer: Option<usize>, patience: &Patience) -> Result<(), Cause> {
+        self.shared.tracks.finish_puts(self.context(), peer, patience)?;
         self.shared.flush(peer, patience)
     }
 
@@ -334,6 +351,7 @@ impl Window {
         signal: Option<Signal>,
         patience: &Patience,
     ) -> Result<()> {
+        self.shared.peers[access.peer].streamed.store(true, Relaxed);
         let sign = || self.shared.sign(CallKind::Put, Some(access.peer), Some(access));
         // SAFETY: the caller's promise.
         unsafe { self.shared.queue(stream, patience, || (Some(sign()), Action::Put(*access, signal))) }

@@ -56,14 +56,18 @@ impl Registry {
         self.all().iter().any(|window| window.tracks.is_busy())
     }
 
-    /// Waits until no stream has.
+    /// Waits until no stream has, and no put or signal is on its way.
     pub fn drain(&self, patience: Patience) -> Result<(), Cause> {
-        self.all().iter().try_for_each(|window| window.tracks.drain(&window.context, &patience))
+        self.all().iter().try_for_each(|window| window.settle(&patience))
     }
 
-    /// Notes that the communicator is gone, so that its windows refuse further calls.
+    /// Notes that the communicator is gone, so that its windows refuse further calls and nobody waits for those.
     pub fn close(&self) {
         self.closed.store(true, Relaxed);
+        // After a failure the peers hear of that, and must not find another cause first.
+        for window in self.all().iter().filter(|window| !window.context.health.has_failed()) {
+            window.peers.iter().for_each(|peer| peer.line.hang_up());
+        }
     }
 
     /// Whether it is.

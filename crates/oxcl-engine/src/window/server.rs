@@ -138,7 +138,7 @@ impl Server<'_> {
             for (rank, outcome) in port.arrivals() {
                 match outcome.map(Connection::into_link) {
                     outcome if lane == Lines::lane(shared.rank, rank) => {
-                        shared.peers[rank].line.open(outcome)
+                        shared.peers[rank].line.give(outcome)
                     }
                     Ok(link) => origins.push(Origin { rank, link, debt: None }),
                     Err(error) => self.lose(rank, error),

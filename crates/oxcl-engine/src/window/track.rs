@@ -13,7 +13,7 @@ use std::sync::{Arc, Mutex};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
-use oxcl_core::{Cause, Error, Result, Signature, lock};
+use oxcl_core::{CallKind, Cause, Error, Result, Signature, lock};
 use oxcl_cuda::{Current, Device, Pinned, Stream, WordOps};
 use oxcl_trace::Enqueued;
 use oxcl_transport::Mapping;
@@ -177,6 +177,25 @@ impl Tracks {
     pub fn drain(&self, context: &Context, patience: &Patience) -> Result<(), Cause> {
         let boards = lock(&self.boards).clone();
         boards.iter().try_for_each(|board| board.wait(context, patience, DONE, board.queued.load(SeqCst)))
+    }
+
+    /// Waits until the streams have made the puts that they have now for `peer`, or for any rank.
+    pub fn finish_puts(
+        &self,
+        context: &Context,
+        peer: Option<usize>,
+        patience: &Patience,
+    ) -> Result<(), Cause> {
+        let is_put = |call: &Signature| {
+            call.kind == CallKind::Put && peer.is_none_or(|peer| call.root as usize == peer)
+        };
+        let boards = lock(&self.boards).clone();
+        for board in boards {
+            let last = board.unfinished().iter().rfind(|(_, call)| is_put(call)).map_or(0, |(last, _)| *last);
+            board.wait(context, patience, DONE, last)?;
+        }
+        // A failure lets a stream pass without its data.
+        context.health.check()
     }
 
     /// Ends the threads. If any stream is busy, the communicator must have failed.

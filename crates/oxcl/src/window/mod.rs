@@ -21,7 +21,8 @@
 //! signal or flush orders leave some mix of the values.
 //!
 //! A call with a device buffer takes its place in that buffer's stream, and returns once it is queued.
-//! [`Window::on`] does the same for the calls that have no buffer.
+//! [`Window::on`] does the same for the calls that have no buffer. A signal or flush that is in no stream first waits
+//! for the puts that streams have yet to make to its peer.
 //!
 //! # No references
 //!
@@ -162,7 +163,8 @@ impl<B> Window<B> {
         }
     }
 
-    /// Signals `peer`. It sees the signal after the data of this rank's earlier puts to it.
+    /// Signals `peer`. It sees the signal after the data of this rank's earlier puts to it, so this call waits for
+    /// any that are queued on a stream. [`OnStream::signal`] does not.
     #[inline]
     pub fn signal(&self, peer: usize, signal: Signal) -> Result<()> {
         self.inner.check_usable()?;
@@ -183,7 +185,7 @@ impl<B> Window<B> {
         self.inner.wait(until, &Patience { timeout: timeout.min(LONGEST_WAIT), ..self.patience })
     }
 
-    /// Waits until this rank's puts and signals to `peer` have arrived, but not for those that a stream has yet to run.
+    /// Waits until this rank's puts and signals to `peer` have arrived, puts that are queued on a stream included.
     pub fn flush(&self, peer: usize) -> Result<()> {
         self.shape(peer)?;
         self.flush_some(Some(peer))

@@ -16,8 +16,9 @@ const LONGEST: usize = 800_003;
 type Rank = fn(Communicator, &str);
 
 pub fn register(suite: &mut Suite) {
-    let scenarios: [(_, Rank); 5] = [
+    let scenarios: [(_, Rank); 6] = [
         ("windows::streams_carry_data_and_signals", streams_carry_data_and_signals),
+        ("windows::a_hosts_signal_follows_a_streams_put", a_hosts_signal_follows_a_streams_put),
         ("windows::a_wait_holds_only_its_stream", a_wait_holds_only_its_stream),
         ("windows::a_dead_peer_ends_a_streams_wait", a_dead_peer_ends_a_streams_wait),
         ("windows::a_streams_wait_runs_out", a_streams_wait_runs_out),
@@ -26,9 +27,12 @@ pub fn register(suite: &mut Suite) {
     for (name, rank) in scenarios {
         suite.scenario(name, |kind| rank(Communicator::from_env().unwrap(), kind));
     }
-    let [carry, hold, dead, late, dropping] = scenarios.map(|(name, _)| name);
+    let [carry, follow, hold, dead, late, dropping] = scenarios.map(|(name, _)| name);
     for kind in ["allocated", "given", "host", "tcp"] {
         add(suite, format!("{carry}::{kind}"), has_gpu, move || drop(job(carry, 3, kind).run()));
+    }
+    for kind in ["allocated", "host", "tcp"] {
+        add(suite, format!("{follow}::{kind}"), has_gpu, move || drop(job(follow, 2, kind).run()));
     }
     for kind in ["allocated", "given"] {
         add(suite, format!("{hold}::{kind}"), has_gpu, move || drop(job(hold, 2, kind).run()));
@@ -111,6 +115,37 @@ fn streams_carry_data_and_signals(comm: Communicator, kind: &str) {
         window.free().map(drop).unwrap()
     });
     comm.close().unwrap();
+}
+
+/// The put is held up until well after the host has asked for its signal or flush.
+fn a_hosts_signal_follows_a_streams_put(comm: Communicator, kind: &str) {
+    let stream = Stream::for_rank(&comm).unwrap();
+    with_window!(comm, kind, stream, 2, |window| {
+        for round in 1..=3u32 {
+            if comm.rank() == 0 {
+                let data = DeviceBuffer::from_slice(&stream, &[round]).unwrap();
+                comm.barrier()
+                    .and(window.on(&stream).wait(Until::Peer(1)))
+                    .and(window.put(&data, 1, 0))
+                    .unwrap();
+                match round {
+                    1 => window.signal(1, Signal::Count).unwrap(),
+                    2 => window.put_signal(&[0u32], 1, 1, Signal::Count).unwrap(),
+                    _ => window.flush_all().and(comm.barrier()).unwrap(),
+                }
+                continue;
+            }
+            let mut arrived = [0u32];
+            comm.barrier().unwrap();
+            std::thread::sleep(Duration::from_millis(200));
+            assert_eq!(window.pending_signals(0).unwrap(), 0);
+            window.signal(0, Signal::Count).unwrap();
+            if round < 3 { window.wait(Until::Peer(0)) } else { comm.barrier() }.unwrap();
+            window.read(&mut arrived, 0).unwrap();
+            assert_eq!(arrived, [round]);
+        }
+        window.free().map(drop).unwrap()
+    });
 }
 
 /// The call returns though its signal has yet to be sent, and the host can go on using the window.

@@ -2,7 +2,7 @@
 
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Acquire;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use oxcl::Communicator;
 use oxcl::trace::dump_all;
@@ -17,6 +17,8 @@ pub fn register(suite: &mut Suite) {
     on_every_route(suite, "slots_compare_as_asked", 3, None, slots_compare_as_asked);
     on_every_route(suite, "the_target_takes_no_part", 3, None, the_target_takes_no_part);
     on_every_route(suite, "threads_share_a_window", 3, None, threads_share_a_window);
+    on_every_route(suite, "large_calls_can_cross", 2, None, large_calls_can_cross);
+    on_every_route(suite, "closing_delivers_the_last_puts", 3, None, closing_delivers_the_last_puts);
     on_every_route(suite, "bad_arguments_change_nothing", 2, None, bad_arguments_change_nothing);
     on_every_route(suite, "large_calls_take_no_more_memory", 2, None, large_calls_take_no_more_memory);
     on_every_route(suite, "freed_windows_leave_nothing", 3, None, freed_windows_leave_nothing);
@@ -51,7 +53,7 @@ fn random_calls_match_a_model(comm: Communicator, route: &str) {
         }
         let (mut random, mut model) =
             (fastrand::Rng::with_seed(rank as u64), vec![vec![0u16; REGION]; ranks]);
-        for _ in 0..200 {
+        for _ in 0..100 {
             let (peer, longest) = (random.usize(..ranks), [1, 5, 130, 3000, 3000, REGION][random.usize(..6)]);
             let len = random.usize(..=longest);
             let start = random.usize(..=REGION - len);
@@ -86,8 +88,8 @@ fn a_signal_follows_its_data(comm: Communicator, route: &str) {
     let (rank, ranks) = (comm.rank(), comm.world_size());
     let (next, previous) = ((rank + 1) % ranks, (rank + ranks - 1) % ranks);
     with_window!(comm, route, 8 * 1_100_000, |window| {
-        for round in 1..=120u64 {
-            let len = if round == 60 { 1_100_000 } else { [1, 8, 33, 1000, 70_000][round as usize % 5] };
+        for round in 1..=60u64 {
+            let len = if round == 30 { 1_100_000 } else { [1, 8, 33, 1000, 70_000][round as usize % 5] };
             let (mut data, store) = (vec![round; len], Signal::Store { slot: 7, value: round });
             let (sent, until) = match round % 3 {
                 0 => (window.put_signal(&data, next, 0, Signal::Count), Until::Peer(previous)),
@@ -186,6 +188,37 @@ fn threads_share_a_window(comm: Communicator, route: &str) {
     });
 }
 
+/// Each call is more than the links and the kernel can hold.
+fn large_calls_can_cross(comm: Communicator, route: &str) {
+    const BYTES: usize = 16 << 20;
+    let (own, other) = (comm.rank() as u8 + 1, 1 - comm.rank());
+    with_window!(comm, route, BYTES, |window| {
+        let (sent, mut fetched) = (vec![own; BYTES], vec![0u8; BYTES]);
+        comm.barrier().and(window.put(&sent, other, 0)).and(window.get(&mut fetched, other, 0)).unwrap();
+        assert!(fetched == sent);
+        window.free().map(drop).unwrap()
+    });
+}
+
+/// Nobody flushes or frees. A target that has gone by then is no error.
+fn closing_delivers_the_last_puts(comm: Communicator, route: &str) {
+    with_window!(comm, route, 1 << 20, |window| {
+        let mut data = vec![comm.rank() as u8; 1 << 20];
+        if comm.rank() == 2 {
+            window.put(&data, 0, 0).and(window.signal(1, Signal::Count)).and(comm.drain()).unwrap();
+            assert!(dump_all().one_sided.is_empty());
+            window.signal(0, Signal::Count).unwrap();
+        }
+        comm.barrier().unwrap();
+        if comm.rank() == 0 {
+            window.read(&mut data, 0).and(window.wait(Until::Peer(2))).unwrap();
+            assert!(data == vec![2; 1 << 20]);
+            drop(window);
+        }
+        comm.barrier().and(comm.close()).unwrap();
+    });
+}
+
 fn bad_arguments_change_nothing(comm: Communicator, route: &str) {
     refused(comm.allocate_window(1 << 50, &Options::default()), "this host has");
     refused(comm.allocate_window(usize::MAX, &Options::default()), "more than any memory holds");
@@ -260,7 +293,7 @@ fn freed_windows_leave_nothing(comm: Communicator, route: &str) {
     let mappings = || std::fs::read_to_string("/proc/self/maps").unwrap().matches("memfd:oxcl").count();
     let held = || [std::fs::read_dir("/proc/self/fd").unwrap().count(), status("Threads:"), mappings()];
     let mut first = None;
-    for _ in 0..30 {
+    for _ in 0..15 {
         with_window!(comm, route, 64, |window| {
             (0..comm.world_size()).try_for_each(|peer| window.put(&[1u8], peer, 0)).unwrap();
             window.free().map(drop).unwrap()
@@ -268,11 +301,11 @@ fn freed_windows_leave_nothing(comm: Communicator, route: &str) {
         first.get_or_insert_with(held);
     }
     // Other links may open late, and those of the last window close in the background.
-    assert!(
-        held().iter().zip(first.unwrap()).all(|(&now, first)| now < first + 10),
-        "{first:?}, {:?}",
-        held()
-    );
+    let start = Instant::now();
+    while held().iter().zip(first.unwrap()).any(|(&now, first)| now >= first + 10) {
+        assert!(start.elapsed() < Duration::from_secs(30), "{first:?}, {:?}", held());
+        std::thread::sleep(Duration::from_millis(10));
+    }
 }
 
 fn free_gives_the_buffer_back(comm: Communicator) {

@@ -1,5 +1,7 @@
 //! Waits and transfers whose peer dies, freezes, leaves or is late.
 
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
 use oxcl::window::{Options, Signal, Until};
@@ -20,6 +22,17 @@ pub fn register(suite: &mut Suite) {
     on_every_route(suite, "a_long_wait_sleeps_and_runs_out", 3, None, a_long_wait_sleeps_and_runs_out);
     on_every_route(suite, "an_abort_ends_every_wait", 3, None, an_abort_ends_every_wait);
     on_every_route(suite, "a_dropped_window_is_named", 3, None, a_dropped_window_is_named);
+    on_every_route(
+        suite,
+        "a_wait_names_a_rank_that_has_closed",
+        2,
+        Some(1),
+        a_wait_names_a_rank_that_has_closed,
+    );
+    suite.scenario("queued", |_| a_call_behind_another_can_be_interrupted(Communicator::from_env().unwrap()));
+    suite.test("a_call_behind_another_can_be_interrupted", || {
+        job("queued", 2, "served").env("OXCL_PEER_TIMEOUT", 120).spawn().expect(0, "interrupted it");
+    });
     let alone: [(_, fn(Communicator)); 4] = [
         ("a_flush_names_a_dead_target", a_flush_names_a_dead_target),
         ("a_mismatched_creation_is_named", a_mismatched_creation_is_named),
@@ -142,7 +155,54 @@ fn a_dropped_window_is_named(comm: Communicator, route: &str) {
             idle(&comm)
         }
     });
-    assert_eq!(cause.to_string(), "rank 2 cannot go on: it dropped window #0, which rank 0 still needs");
+    assert_eq!(cause.to_string(), "rank 2 cannot go on: it has left window #0, which rank 0 still needs");
+}
+
+/// That rank lives on, and still has the window.
+fn a_wait_names_a_rank_that_has_closed(comm: Communicator, route: &str) {
+    with_window!(comm, route, 0, |window| {
+        if comm.rank() == 1 {
+            window.signal(0, Signal::Count).and(comm.close()).unwrap();
+            return std::thread::sleep(Duration::MAX);
+        }
+        window.wait(Until::Peer(1)).unwrap();
+        let cause = cause(window.wait(Until::Peer(1)));
+        assert!(cause.ranks() == [1] && !matches!(cause, Cause::Dead { .. }), "{cause}");
+    });
+}
+
+/// As in Python, where only the main thread hears of Ctrl-C, and another may be stuck on the link.
+fn a_call_behind_another_can_be_interrupted(comm: Communicator) {
+    static STUCK: AtomicBool = AtomicBool::new(false);
+    let options = Options::default().interrupt(|| match std::thread::current().name() {
+        Some("main") => STUCK.load(SeqCst),
+        _ => {
+            STUCK.store(true, SeqCst);
+            false
+        }
+    });
+    let window = comm.create_window(vec![std::process::id()], &options).unwrap();
+    if comm.rank() == 1 {
+        window.wait(Until::Peer(0)).unwrap();
+        return raise(libc::SIGSTOP);
+    }
+    let mut pid = [0u32];
+    window.get(&mut pid, 1, 0).and(window.signal(1, Signal::Count)).unwrap();
+    let is_stopped = |task: std::io::Result<std::fs::DirEntry>| {
+        std::fs::read_to_string(task.unwrap().path().join("stat")).is_ok_and(|stat| stat.contains(") T "))
+    };
+    while !std::fs::read_dir(format!("/proc/{}/task", pid[0])).unwrap().all(is_stopped) {
+        std::thread::sleep(Duration::from_millis(2));
+    }
+    std::thread::scope(|scope| {
+        scope.spawn(|| window.get(&mut pid, 1, 0).unwrap_err());
+        while !STUCK.load(SeqCst) {
+            std::thread::sleep(Duration::from_millis(2));
+        }
+        let interrupted = Cause::Aborted { rank: 0, reason: "interrupted".to_owned() };
+        assert_eq!(cause(window.signal(1, Signal::Count)), interrupted);
+    });
+    println!("interrupted it");
 }
 
 fn a_flush_names_a_dead_target(comm: Communicator) {
