@@ -5,5 +5,7 @@ fn main() {
     if std::env::var("CARGO_CFG_TARGET_OS").is_ok_and(|os| os == "linux") {
         // `rustc-link-arg-cdylib` would give the name to the Python extension too.
         println!("cargo::rustc-link-arg=-Wl,-soname,libnccl.so.2");
+        // Its threads outlive the calls that start them, so `dlclose` must leave the code in place.
+        println!("cargo::rustc-link-arg=-Wl,-z,nodelete");
     }
 }

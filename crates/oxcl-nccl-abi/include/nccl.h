@@ -109,7 +109,7 @@ typedef struct ncclConfig_v22800 {
   unsigned int version;
   int blocking; /* with 0, a call that has to wait gives ncclInProgress */
   int cgaClusterSize;
-  int minCTAs;
+  int minCTAs;         /* no setting is a lower bound */
   int maxCTAs;         /* the setting `channels` */
   const char* netName; /* the setting `net` */
   int splitShare;
@@ -149,7 +149,7 @@ ncclResult_t ncclGetVersion(int* version);
 const char* ncclGetErrorString(ncclResult_t result);
 
 /* The last error of this thread, or else of any thread, in words. `comm` is not used.
- * This text, like any other, lasts until the thread asks the library for its next. */
+ * The pointer stays valid, but the text there may be replaced after many other errors. */
 const char* ncclGetLastError(ncclComm_t comm);
 
 /* Deprecated by NCCL. It does nothing here: the level of the log is read once. */
@@ -283,7 +283,8 @@ ncclResult_t ncclGroupSimulateEnd(ncclSimInfo_t* simInfo);
 /* -------------------------------------------------------------------------------------------------------------- */
 /* Memory and registration
  *
- * Registration changes no result. It is passed on where calls go to NVIDIA's NCCL, and `native` needs none. */
+ * Registration changes no result. It is passed on where calls go to NVIDIA's NCCL, and `native` needs none.
+ * Tuner rules see it as regBuff. As with NCCL, a collective's buffers are registered on all ranks or on none. */
 
 /* Allocates on this thread's current GPU, or on the host where there is no GPU. A size of 0 gives NULL. */
 ncclResult_t ncclMemAlloc(void** ptr, size_t size);
@@ -313,7 +314,9 @@ ncclResult_t ncclDevCommCreate(ncclComm_t comm, const void* requirements, void* 
 ncclResult_t ncclDevCommDestroy(ncclComm_t comm, const void* devComm);
 
 /* -------------------------------------------------------------------------------------------------------------- */
-/* Extensions: sparse sums, plans, hints, the training context and dumps */
+/* Extensions: sparse sums, plans, hints, the training context and dumps
+ *
+ * A text from ncclGetHint or a dump lasts until its thread asks for the next one of them, or ends. */
 
 /* Writes the sum of all ranks' blocks to every recvbuff, and zero where no rank has one. Block b of sendbuff
  * starts at element recvIndices[b]. Ranks may hold different blocks, or none. `op` must be ncclSum.

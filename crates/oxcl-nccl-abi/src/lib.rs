@@ -13,3 +13,4 @@ mod group;
 mod handles;
 mod outcome;
 mod rank;
+mod registered;

@@ -94,9 +94,23 @@ impl Failure {
 }
 
 /// This thread's last error, or else that of any thread.
-pub fn last_error() -> String {
+///
+/// NCCL's is in static memory, so programs keep the pointer. Here, the latest texts take turns in such memory.
+pub fn last_error() -> *const c_char {
+    const TEXTS: usize = 32;
+    const BYTES: usize = 4096;
+    static SHOWN: Mutex<([[u8; BYTES]; TEXTS], usize)> = Mutex::new(([[0; BYTES]; TEXTS], 0));
+
     let own = LAST_OF_THREAD.try_with(|last| last.borrow().clone()).ok().flatten();
-    own.unwrap_or_else(|| lock(&LAST_OF_PROCESS).clone())
+    let text = own.unwrap_or_else(|| lock(&LAST_OF_PROCESS).clone());
+    let text = [&text.as_bytes()[..text.floor_char_boundary(BYTES - 1)], &[0]].concat();
+    let (texts, latest) = &mut *lock(&SHOWN);
+    let at = texts.iter().position(|shown| shown.starts_with(&text)).unwrap_or_else(|| {
+        *latest = (*latest + 1) % TEXTS;
+        texts[*latest][..text.len()].copy_from_slice(&text);
+        *latest
+    });
+    texts[at].as_ptr().cast()
 }
 
 /// `text` as a C string, which lasts until this thread is lent another.

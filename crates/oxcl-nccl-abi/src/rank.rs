@@ -13,6 +13,7 @@ use oxcl_nccl_sys::{CudaStream, RedOp};
 
 use crate::handles::Handles;
 use crate::outcome::{Result, invalid};
+use crate::registered::Registered;
 
 pub static RANKS: Handles<Rank> = Handles::new("communicator");
 
@@ -34,12 +35,13 @@ pub enum Factor {
 
 pub struct Rank {
     pub member: Arc<Member>,
+    pub registered: Registered,
     factors: Mutex<BTreeMap<c_int, Factor>>,
 }
 
 impl Rank {
     pub fn new(member: Arc<Member>) -> Arc<Self> {
-        Arc::new(Self { member, factors: Mutex::default() })
+        Arc::new(Self { member, registered: Registered::default(), factors: Mutex::default() })
     }
 
     /// Where a call's buffers are, going by one of them. Ranks must agree even if a call has none.
@@ -72,9 +74,9 @@ impl Rank {
         lock(&self.factors).remove(&op.0).map(drop).ok_or_else(|| unknown_op(op))
     }
 
-    /// The op, and the address of its factor if that is in device memory.
+    /// The op, and the address of its factor if that is to be read later. Until then, the op has a factor of 0.
     #[inline]
-    pub fn op(&self, op: RedOp, dtype: DataType) -> Result<(ReduceOp, Option<*const u8>)> {
+    pub fn op(&self, op: RedOp, dtype: DataType) -> Result<(ReduceOp, Option<usize>)> {
         const BUILT_IN: [ReduceOp; 5] =
             [ReduceOp::Sum, ReduceOp::Product, ReduceOp::Max, ReduceOp::Min, ReduceOp::Avg];
         if let Some(&op) = BUILT_IN.get(op.0 as usize) {
@@ -83,10 +85,8 @@ impl Rank {
         let (factor, address) = match *lock(&self.factors).get(&op.0).ok_or_else(|| unknown_op(op))? {
             Factor::Known(factor) => (factor, None),
             Factor::At(address, dtype) => {
-                let on_device = placement::is_on_device(address as u64).then_some(address as *const u8);
-                let value = if on_device.is_some() { std::ptr::from_ref(&0u64) as usize } else { address };
-                // SAFETY: whoever made the op vouches for the address while collectives use it.
-                (unsafe { crate::arguments::scalar(value as *const _, dtype) }, on_device)
+                // SAFETY: no type is wider than that.
+                (unsafe { crate::arguments::scalar(std::ptr::from_ref(&0u64).cast(), dtype) }, Some(address))
             }
         };
         if factor.dtype() != dtype {

@@ -12,7 +12,7 @@ mod member;
 mod raw;
 
 pub use batch::Batch;
-pub use member::Member;
+pub use member::{Child, Member};
 pub use raw::{Place, RawCall};
 
 /// How far something has come.

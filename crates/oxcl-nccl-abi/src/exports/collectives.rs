@@ -7,6 +7,7 @@ use std::ffi::{c_int, c_void};
 
 use oxcl::together::RawCall;
 use oxcl::{Call, Communicator, RawBuffer, ReduceOp};
+use oxcl_cuda::placement;
 use oxcl_nccl_sys::{Comm, CudaStream, DataType, RedOp, Status};
 
 use crate::arguments::{self, Buffers, data_type, index};
@@ -60,13 +61,20 @@ impl Draft<'_> {
 
     fn finish<B: Copy>(&self, call: Call<B>) -> Result<RawCall> {
         // SAFETY: its buffers are from `one` and `all`.
-        Ok(unsafe { RawCall::new(call, self.buffers.place) })
+        let call = unsafe { RawCall::new(call, self.buffers.place) };
+        Ok(call.registered_if(|range| self.rank.registered.holds(range)))
     }
 
     fn reduction<B: Copy>(&self, op: RedOp, call: impl FnOnce(ReduceOp) -> Call<B>) -> Result<RawCall> {
         match self.rank.op(op, self.buffers.dtype)? {
-            // SAFETY: whoever made the op vouches for its factor.
-            (op, Some(factor)) => self.finish(unsafe { call(op).factor_on_device(factor) }),
+            (op, Some(factor)) if placement::is_on_device(factor as u64) => {
+                // SAFETY: whoever made the op vouches for its factor.
+                self.finish(unsafe { call(op).factor_on_device(factor as *const u8) })
+            }
+            (op, Some(factor)) => {
+                // SAFETY: as above.
+                Ok(unsafe { self.finish(call(op))?.factor_on_host(factor, arguments::scalar) })
+            }
             (op, None) => self.finish(call(op)),
         }
     }
@@ -110,7 +118,7 @@ pub unsafe extern "C" fn ncclRedOpCreatePreMulSum(
         let factor = match residence {
             _ if scalar.is_null() => return Err(invalid("scalar is NULL")),
             ON_DEVICE => Factor::At(scalar as usize, dtype),
-            IMMEDIATE if oxcl_cuda::placement::is_on_device(scalar as u64) => {
+            IMMEDIATE if placement::is_on_device(scalar as u64) => {
                 return Err(invalid("the scalar is in device memory, so it needs ncclScalarDevice"));
             }
             // SAFETY: the caller vouches for the scalar.

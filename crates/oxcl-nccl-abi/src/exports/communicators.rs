@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use oxcl::together::{Member, Place};
 use oxcl::{Communicator, UniqueId as Id};
+use oxcl_core::MAX_RANKS;
 use oxcl_cuda::Device;
 use oxcl_nccl_sys::{Comm, Config, Status, UniqueId};
 
@@ -121,6 +122,9 @@ unsafe fn init(
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ncclCommInitAll(comms: *mut Comm, ndev: c_int, devlist: *const c_int) -> Status {
     submit(|group| {
+        if ndev > MAX_RANKS as c_int {
+            return Err(invalid(format!("ndev is {ndev}, which is past the limit of {MAX_RANKS}")));
+        }
         // SAFETY: the caller vouches for both lists.
         let (ranks, listed) =
             unsafe { (list(comms, ndev, "comms")?.len(), list(devlist, ndev, "devlist").ok()) };
@@ -131,13 +135,29 @@ pub unsafe extern "C" fn ncclCommInitAll(comms: *mut Comm, ndev: c_int, devlist:
             }
         };
         let gpus = (0..ranks).map(gpu_of).collect::<Result<Vec<_>>>()?;
-        let (id, options) = (Id::generate_loopback()?, Options { blocking: true, hints: Vec::new() });
+        // SAFETY: there is no structure to read.
+        let (id, options) = (Id::generate_loopback()?, unsafe { Options::read(std::ptr::null(), true) }?);
         gpus.into_iter().enumerate().try_for_each(|(rank, gpu)| {
             // SAFETY: as above.
             let out = unsafe { Out::new(comms.add(rank), "comms") }?;
             Joiner { rank, ranks, gpu, id: id.clone(), spare: None }.add(group, &options, out)
         })
     })
+}
+
+/// Reads what a split and a shrink have in common. `newcomm` is NULL from here on, until there is a handle.
+unsafe fn derive(
+    comm: Comm,
+    newcomm: *mut Comm,
+    config: *const Config,
+) -> Result<(Arc<Member>, Out<Comm>, Options)> {
+    // SAFETY: the caller vouches for the place.
+    let out = unsafe { Out::new(newcomm, "newcomm") }?;
+    out.set(std::ptr::null_mut());
+    let parent = RANKS.get(comm)?.member.clone();
+    // SAFETY: the caller vouches for the structure.
+    let options = unsafe { Options::read(config, parent.is_blocking()) }?;
+    Ok((parent, out, options))
 }
 
 /// Every rank calls this. Those of one color get a new communicator, ordered by `key` and then by rank.
@@ -151,17 +171,14 @@ pub unsafe extern "C" fn ncclCommSplit(
     config: *mut Config,
 ) -> Status {
     submit(|group| {
-        let parent = RANKS.get(comm)?.member.clone();
         // SAFETY: the caller vouches for the pointers.
-        let (out, options) =
-            unsafe { (Out::new(newcomm, "newcomm")?, Options::read(config, parent.is_blocking())?) };
-        out.set(std::ptr::null_mut());
+        let (parent, out, options) = unsafe { derive(comm, newcomm, config) }?;
         parent.idle()?;
         let color = (color != NO_COLOR).then(|| index(color, "color")).transpose()?.map(|color| color as u32);
         let child = color.map(|_| parent.child(options.blocking));
-        child.iter().for_each(|child| group.hand_out(&RANKS, Rank::new(child.clone()), out));
+        child.iter().for_each(|child| group.hand_out(&RANKS, Rank::new(child.0.clone()), out));
         let member = parent.clone();
-        let split = move || parent.split((color, key.into()), &options.hints, child.as_deref());
+        let split = move || parent.split((color, key.into()), &options.hints, child);
         Ok(group.batch.task(&member, Place::NOWHERE, split)?)
     })
 }
@@ -178,26 +195,23 @@ pub unsafe extern "C" fn ncclCommShrink(
     shrinkFlags: c_int,
 ) -> Status {
     submit(|group| {
-        let parent = RANKS.get(comm)?.member.clone();
         // SAFETY: the caller vouches for the pointers.
-        let (out, excluded, options) = unsafe {
-            let excluded = list(excludeRanksList, excludeRanksCount, "excludeRanksList");
-            (Out::new(newcomm, "newcomm")?, excluded?, Options::read(config, parent.is_blocking())?)
+        let ((parent, out, options), excluded) = unsafe {
+            (derive(comm, newcomm, config)?, list(excludeRanksList, excludeRanksCount, "excludeRanksList"))
         };
-        out.set(std::ptr::null_mut());
         if shrinkFlags & !SHRINK_ABORT != 0 {
             return Err(invalid(format!("shrinkFlags is {shrinkFlags}, and must be 0 or NCCL_SHRINK_ABORT")));
         }
-        let survivors = survivors(&*parent.current()?, excluded)?;
+        let survivors = survivors(&*parent.current()?, excluded?)?;
         if shrinkFlags == SHRINK_ABORT {
             parent.revoke()?;
         }
         parent.idle()?;
         let (member, child) = (parent.clone(), parent.child(options.blocking));
-        group.hand_out(&RANKS, Rank::new(child.clone()), out);
+        group.hand_out(&RANKS, Rank::new(child.0.clone()), out);
         Ok(group
             .batch
-            .task(&member, Place::NOWHERE, move || parent.shrink(&survivors, &options.hints, &child))?)
+            .task(&member, Place::NOWHERE, move || parent.shrink(&survivors, &options.hints, child))?)
     })
 }
 

@@ -1,4 +1,6 @@
 //! Extensions: sparse sums, plans, hints, the training context and dumps
+//!
+//! A text from ncclGetHint or a dump lasts until its thread asks for the next one of them, or ends.
 
 use std::ffi::{c_char, c_void};
 use std::ptr;

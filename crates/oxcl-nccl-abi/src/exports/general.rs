@@ -5,7 +5,7 @@ use std::ffi::{c_char, c_int};
 use oxcl_nccl_sys::{Comm, Status};
 
 use crate::arguments::Out;
-use crate::outcome::{guard, last_error, lend};
+use crate::outcome::{guard, last_error};
 
 /// oxcl's release. NVIDIA's library lacks this symbol, so `dlsym` can tell the two apart.
 #[unsafe(no_mangle)]
@@ -38,10 +38,10 @@ pub extern "C" fn ncclGetErrorString(result: Status) -> *const c_char {
 }
 
 /// The last error of this thread, or else of any thread, in words. `comm` is not used.
-/// This text, like any other, lasts until the thread asks the library for its next.
+/// The pointer stays valid, but the text there may be replaced after many other errors.
 #[unsafe(no_mangle)]
 pub extern "C" fn ncclGetLastError(_comm: Comm) -> *const c_char {
-    lend(&last_error())
+    last_error()
 }
 
 /// Deprecated by NCCL. It does nothing here: the level of the log is read once.

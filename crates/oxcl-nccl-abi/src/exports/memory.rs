@@ -1,10 +1,12 @@
 //! Memory and registration
 //!
 //! Registration changes no result. It is passed on where calls go to NVIDIA's NCCL, and `native` needs none.
+//! Tuner rules see it as regBuff. As with NCCL, a collective's buffers are registered on all ranks or on none.
 
 use std::alloc::{self, Layout};
 use std::collections::BTreeMap;
 use std::ffi::{c_int, c_void};
+use std::ops::Range;
 use std::path::Path;
 use std::ptr::{self, NonNull};
 use std::sync::atomic::AtomicPtr;
@@ -21,7 +23,7 @@ use crate::arguments::Out;
 use crate::group::submit;
 use crate::handles::Handles;
 use crate::outcome::{Result, guard, invalid, of_nccl};
-use crate::rank::{RANKS, current_gpu};
+use crate::rank::{RANKS, Rank, current_gpu};
 
 /// `ncclWindow_t`
 type Window = *mut c_void;
@@ -99,9 +101,16 @@ pub unsafe extern "C" fn ncclMemFree(ptr: *mut c_void) -> Status {
 }
 
 struct Registration {
-    member: Arc<Member>,
+    rank: Arc<Rank>,
+    range: Range<usize>,
     /// NCCL's own handle, if it has one.
     theirs: AtomicPtr<c_void>,
+}
+
+impl Drop for Registration {
+    fn drop(&mut self) {
+        self.rank.registered.remove(&self.range);
+    }
 }
 
 static BUFFERS: Handles<Registration> = Handles::new("registration");
@@ -109,7 +118,7 @@ static WINDOWS: Handles<Registration> = Handles::new("ncclWindow_t");
 
 pub fn forget_registrations(member: &Arc<Member>) {
     for handles in [&BUFFERS, &WINDOWS] {
-        handles.remove_all(|registration| Arc::ptr_eq(&registration.member, member));
+        handles.remove_all(|registration| Arc::ptr_eq(&registration.rank.member, member));
     }
 }
 
@@ -117,12 +126,16 @@ type Deregister = unsafe extern "C" fn(Comm, *mut c_void) -> Status;
 
 impl Registration {
     fn new(comm: Comm, buffer: *mut c_void, size: usize) -> Result<Arc<Self>> {
-        let member = RANKS.get(comm)?.member.clone();
-        member.current()?;
+        let rank = RANKS.get(comm)?;
+        rank.member.current()?;
         if size > 0 && buffer.is_null() {
             return Err(invalid("buff is NULL"));
         }
-        Ok(Arc::new(Self { member, theirs: AtomicPtr::default() }))
+        let end = buffer.addr().checked_add(size);
+        let range = buffer.addr()
+            ..end.ok_or_else(|| invalid(format!("{size} bytes at {buffer:p} are not memory")))?;
+        rank.registered.add(&range);
+        Ok(Arc::new(Self { rank, range, theirs: AtomicPtr::default() }))
     }
 
     /// Has the real NCCL `register` a buffer, if it runs this communicator's calls and can use the buffer.
@@ -136,7 +149,7 @@ impl Registration {
         }
         let mut theirs = ptr::null_mut();
         let ask = |nccl: &Nccl, comm| register(nccl, comm, &raw mut theirs).unwrap_or(Status::SUCCESS);
-        match self.member.current()?.with_nccl("registration", ask)? {
+        match self.rank.member.current()?.with_nccl("registration", ask)? {
             None | Some(Status::SUCCESS) => self.theirs.store(theirs, Release),
             Some(Status(code)) => {
                 return Err(Error::System {
@@ -158,7 +171,7 @@ impl Registration {
             if handle.is_null() {
                 return Ok(());
             }
-            if !Arc::ptr_eq(&handles.get(handle)?.member, &member) {
+            if !Arc::ptr_eq(&handles.get(handle)?.rank.member, &member) {
                 return Err(invalid("the buffer was registered with another communicator"));
             }
             let theirs = handles.remove(handle)?.theirs.load(Acquire);
@@ -213,7 +226,7 @@ pub unsafe extern "C" fn ncclCommWindowRegister(
     submit(|group| {
         // SAFETY: the caller vouches for the place.
         let (out, registration) = (unsafe { Out::new(win, "win") }?, Registration::new(comm, buff, size)?);
-        let (member, buffer) = (registration.member.clone(), buff as usize);
+        let (member, buffer) = (registration.rank.member.clone(), buff as usize);
         member.ready()?;
         group.hand_out(&WINDOWS, registration.clone(), out);
         Ok(group.batch.task(&member, Place::NOWHERE, move || {

@@ -107,10 +107,8 @@ fn the_header_declares_exactly_what_the_library_exports() {
     assert_eq!(exported, declared);
     // NCCL 2.29 has these, with other arguments than the windows here would give them.
     assert!(["ncclPutSignal", "ncclSignal", "ncclWaitSignal"].iter().all(|&name| !exported.contains(name)));
-    assert!(
-        crate::output(Command::new("readelf").arg("-d").arg(crate::library()))
-            .contains("soname: [libnccl.so.2]")
-    );
+    let dynamic = crate::output(Command::new("readelf").arg("-d").arg(crate::library()));
+    assert!(dynamic.contains("soname: [libnccl.so.2]") && dynamic.contains("NODELETE"), "{dynamic}");
     for (compiler, language, standard) in [("cc", "c", "-std=c99"), ("c++", "c++", "-std=c++11")] {
         let strict = ["-fsyntax-only", "-Wall", "-Wextra", "-pedantic", "-Werror", standard, "-x", language];
         crate::output(Command::new(compiler).args(strict).arg(&path));

@@ -80,8 +80,9 @@ scenarios! {
     anywhere: collectives types_and_ops premultiplied exchange one_thread mismatch abort_a_call revoke split
         shrink non_blocking registration sparse plans windows;
     on_the_host: refusals groups crossed_communicators abort_an_init configuration scalable death simulation
-        hints_and_dumps;
-    on_a_gpu: host_memory_beside_a_gpu;
+        hints_and_dumps orphaned_split abort_beside_an_init polled_destroy late_refusal exchange_around_a_task
+        registered_rules wild_extensions abort_a_window_wait;
+    on_a_gpu: host_memory_beside_a_gpu captured_group;
 }
 
 #[test]

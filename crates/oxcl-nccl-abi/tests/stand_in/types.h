@@ -87,7 +87,7 @@ typedef struct ncclConfig_v22800 {
   unsigned int version;
   int blocking; /* with 0, a call that has to wait gives ncclInProgress */
   int cgaClusterSize;
-  int minCTAs;
+  int minCTAs;         /* no setting is a lower bound */
   int maxCTAs;         /* the setting `channels` */
   const char* netName; /* the setting `net` */
   int splitShare;

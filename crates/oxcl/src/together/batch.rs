@@ -148,7 +148,11 @@ impl Batch {
     pub fn call(&mut self, member: &Arc<Member>, call: RawCall) -> Result<()> {
         member.tell(call.check(&*member.ready()?))?;
         let steps = &mut self.share(member, call.place)?.steps;
-        match steps.last_mut() {
+        // Sends and receives all go first, so that no task keeps the two sides of an exchange apart.
+        if call.is_transfer() && matches!(steps.first(), Some(Step::Task(..))) {
+            steps.insert(0, Step::Calls(Vec::new()));
+        }
+        match if call.is_transfer() { steps.first_mut() } else { steps.last_mut() } {
             Some(Step::Calls(calls)) => calls.push(call),
             _ => steps.push(Step::Calls(vec![call])),
         }
@@ -209,6 +213,8 @@ impl Batch {
             if on_host.is_empty() {
                 return Ok(Progress::Done);
             }
+            // An abort ends the wait for a leader that is joining, and must leave no buffer in use then.
+            on_host.sort_by_cached_key(|share| share.member.is_joining());
             turns.push(std::mem::take(&mut on_host));
         }
         if turns.iter().flat_map(|turn| &turn[1..]).chain(&on_host).any(|share| share.is_tied_to_thread) {

@@ -1,7 +1,7 @@
 //! The life of one rank: its handle exists before it has joined, and any thread may poll or abort it.
 
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use oxcl_core::fork::Maker;
 use oxcl_core::lock;
@@ -13,6 +13,7 @@ use crate::{Builder, Cause, Communicator, Error, Result};
 /// How long an abort waits for background work to let go of its buffers. Only a wait for another
 /// communicator of the same batch can take that long.
 const LAST_WORK: Duration = Duration::from_secs(2);
+const POLL: Duration = Duration::from_micros(200);
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 enum Stage {
@@ -45,6 +46,32 @@ pub struct Member {
     pub(super) helper: Helper,
 }
 
+/// A rank that a split or a shrink is to make. If this is dropped first, the rank fails, and so ends all polling.
+pub struct Child(pub Arc<Member>);
+
+impl Drop for Child {
+    fn drop(&mut self) {
+        let mut state = lock(&self.0.state);
+        if state.stage == Stage::Joining {
+            state.stage = Stage::Open;
+            state.failure = Some(unusable("it was never made, because its group failed first"));
+        }
+    }
+}
+
+/// The communicator, once other threads' calls have let go of it. If they take too long, the last one drops it.
+fn reclaim(mut comm: Arc<Communicator>) -> Option<Communicator> {
+    let start = Instant::now();
+    loop {
+        match Arc::try_unwrap(comm) {
+            Ok(comm) => return Some(comm),
+            Err(_) if start.elapsed() > LAST_WORK => return None,
+            Err(shared) => comm = shared,
+        }
+        std::thread::sleep(POLL);
+    }
+}
+
 fn unusable(reason: &str) -> Error {
     Error::Unavailable { what: "the communicator".to_owned(), reason: reason.to_owned() }
 }
@@ -66,8 +93,8 @@ impl Member {
     }
 
     /// A rank that this one is about to make, by a split or a shrink.
-    pub fn child(&self, blocking: bool) -> Arc<Self> {
-        Self::new(blocking, self.gpu, self.report)
+    pub fn child(&self, blocking: bool) -> Child {
+        Child(Self::new(blocking, self.gpu, self.report))
     }
 
     /// Whether its batches always end before they return.
@@ -141,7 +168,7 @@ impl Member {
         &self,
         (color, key): (Option<u32>, i64),
         hints: &[(String, String)],
-        child: Option<&Self>,
+        child: Option<Child>,
     ) -> Result<()> {
         let (mut has_gpus, is_revoked) = (false, lock(&self.state).stage == Stage::Revoked);
         let made = self.current().and_then(|comm| {
@@ -156,16 +183,16 @@ impl Member {
             Ok(made)
         });
         match (child, made.transpose()) {
-            (Some(child), Some(made)) => child.open(made, |_| Ok(has_gpus)),
+            (Some(child), Some(made)) => child.0.open(made, |_| Ok(has_gpus)),
             (_, made) => made.transpose().map(drop),
         }
     }
 
     /// Makes `child` with the other `survivors`, who alone call this.
-    pub fn shrink(&self, survivors: &[usize], hints: &[(String, String)], child: &Self) -> Result<()> {
+    pub fn shrink(&self, survivors: &[usize], hints: &[(String, String)], child: Child) -> Result<()> {
         let comm = self.current();
         let has_gpus = comm.as_ref().is_ok_and(|comm| comm.prepared_device().is_some());
-        child.open(comm.and_then(|comm| comm.shrink_to_with(survivors, hints)), |_| Ok(has_gpus))
+        child.0.open(comm.and_then(|comm| comm.shrink_to_with(survivors, hints)), |_| Ok(has_gpus))
     }
 
     /// Its communicator, at any stage at which it has one.
@@ -276,7 +303,7 @@ impl Member {
         state.stage = Stage::Ended;
         let comm = state.comm.take();
         drop(state);
-        let closed = comm.and_then(Arc::into_inner).map_or(Ok(()), Communicator::close);
+        let closed = comm.and_then(reclaim).map_or(Ok(()), Communicator::close);
         if is_known { Ok(()) } else { drained.and(closed) }
     }
 
@@ -295,6 +322,8 @@ impl Member {
         let woken =
             self.settled.wait_timeout_while(lock(&self.state), LAST_WORK, |state| state.in_background > 0);
         drop(woken);
+        // The program may free its buffers, or exit, as soon as this returns.
+        drop(reclaim(comm));
     }
 
     pub(super) fn is_joining(&self) -> bool {
@@ -306,7 +335,10 @@ impl Member {
     }
 
     pub(super) fn enter_background(&self) {
-        lock(&self.state).in_background += 1;
+        let mut state = lock(&self.state);
+        state.in_background += 1;
+        // A refusal concerns only the call that got it.
+        state.failure.take_if(|error| matches!(error, Error::InvalidArgument { .. } | Error::Setting { .. }));
     }
 
     pub(super) fn leave_background(&self, failure: Option<Error>) {

@@ -2,6 +2,8 @@
 
 #![allow(unsafe_code)]
 
+use std::ffi::c_void;
+use std::ops::Range;
 use std::time::Duration;
 
 use oxcl_cuda::Device;
@@ -9,7 +11,7 @@ use oxcl_cuda::Device;
 use crate::backend::device::stream_on;
 use crate::call::Spec;
 use crate::tuning::Query;
-use crate::{Call, CallKind, Communicator, Error, Memory, RawBuffer, Result};
+use crate::{Call, CallKind, Communicator, DataType, Error, Memory, RawBuffer, ReduceOp, Result, Scalar};
 
 /// `cudaStreamPerThread`
 const STREAM_OF_THE_THREAD: usize = 2;
@@ -52,16 +54,49 @@ pub struct RawCall {
     buffers: [RawBuffer; 2],
     spec: Spec,
     pub(super) place: Place,
+    late_factor: Option<(usize, ReadFactor)>,
 }
+
+/// Reads a factor of a given type from host memory.
+type ReadFactor = unsafe fn(*const c_void, DataType) -> Scalar;
 
 impl RawCall {
     /// # Safety
     /// The buffers of `call` are [`RawBuffer`]s in `place`, whose streams exist whenever the call is made.
     pub unsafe fn new<B: Copy>(mut call: Call<B>, place: Place) -> Self {
-        Self { buffers: (call.locate)(&mut call.buffers), spec: call.spec, place }
+        Self { buffers: (call.locate)(&mut call.buffers), spec: call.spec, place, late_factor: None }
     }
 
-    pub(super) fn into_call(self) -> Call<[RawBuffer; 2]> {
+    /// Has a pre-multiplied sum `read` its factor at `address` each time that it is made.
+    ///
+    /// # Safety
+    /// `read` may be called on `address` whenever the call is made.
+    pub unsafe fn factor_on_host(self, address: usize, read: ReadFactor) -> Self {
+        Self { late_factor: Some((address, read)), ..self }
+    }
+
+    /// Marks a collective as [registered](Call::registered) if its buffers are. One that only the root has is
+    /// left out, because all ranks must come to the same answer.
+    #[inline]
+    pub fn registered_if(mut self, is_registered: impl Fn(Range<usize>) -> bool) -> Self {
+        let buffers = match self.spec.kind {
+            CallKind::Send | CallKind::Recv => return self,
+            CallKind::Reduce | CallKind::Gather => &self.buffers[..1],
+            CallKind::Broadcast | CallKind::Scatter => &self.buffers[1..],
+            _ => &self.buffers[..],
+        };
+        self.spec.options.registered = buffers.iter().all(|buffer| {
+            let (start, bytes) = (buffer.data.addr(), buffer.count.saturating_mul(buffer.dtype.size()));
+            bytes > 0 && is_registered(start..start.saturating_add(bytes))
+        });
+        self
+    }
+
+    pub(super) fn into_call(mut self) -> Call<[RawBuffer; 2]> {
+        if let Some((address, read)) = self.late_factor {
+            // SAFETY: the promise made to `factor_on_host`.
+            self.spec.op = ReduceOp::PreMulSum(unsafe { read(address as *const _, self.buffers[0].dtype) });
+        }
         Call { buffers: self.buffers, locate: |buffers| *buffers, spec: self.spec }
     }
 
@@ -69,13 +104,14 @@ impl RawCall {
         matches!(self.spec.kind, CallKind::Send | CallKind::Recv)
     }
 
+    /// Whether it can be captured depends on its backend, so that is told only when its group runs.
     pub(super) fn check(&self, comm: &Communicator) -> Result<()> {
-        comm.dispatcher.check(&self.spec, self.buffers).map(drop)
+        comm.dispatcher.admit(&self.spec, self.buffers).map(drop)
     }
 
     /// What the cost model expects. It takes a send or receive for a broadcast between two ranks.
     pub(super) fn estimate(&self, comm: &Communicator) -> Result<Duration> {
-        let request = comm.dispatcher.check(&self.spec, self.buffers)?;
+        let request = comm.dispatcher.admit(&self.spec, self.buffers)?;
         let call = request.signature;
         let query = match self.is_transfer() {
             true => {

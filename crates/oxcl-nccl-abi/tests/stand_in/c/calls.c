@@ -94,6 +94,12 @@ SCENARIO(premultiplied, 2) {
   copy(late, &factor, sizeof factor, s);
   OK(ncclAllReduce(in, out, 9, ncclInt, op, comm, s));
   CHECK(holds(out, 9, 30, 30, s));
+  OK(ncclGroupStart());
+  OK(ncclAllReduce(in, out, 9, ncclInt, op, comm, s));
+  factor *= 2;
+  copy(late, &factor, sizeof factor, s);
+  OK(ncclGroupEnd());
+  CHECK(holds(out, 9, 60, 60, s));
   OK(ncclCommDestroy(other));
 }
 
@@ -205,13 +211,31 @@ SCENARIO(host_memory_beside_a_gpu, 2) {
   EQUAL(sum_of(2, me->comm, me->stream), 4);
 }
 
+SCENARIO(captured_group, 2) {
+  const char *backend = getenv("OXCL_BACKEND");
+  int *in = numbers(4, 1, 0, me->stream), *out = numbers(4, 0, 0, me->stream);
+  meet();
+  capture(me->stream, 1);
+  OK(ncclGroupStart());
+  OK(ncclSend(in, 4, ncclInt, 1 - me->rank, me->comm, me->stream));
+  OK(ncclRecv(out, 4, ncclInt, 1 - me->rank, me->comm, me->stream));
+  OK(ncclAllReduce(in, in, 4, ncclInt, ncclSum, me->comm, me->stream));
+  if (backend && !strcmp(backend, "nccl")) OK(ncclGroupEnd());
+  else INVALID(ncclGroupEnd(), "cannot be captured");
+  capture(me->stream, 0);
+  meet();
+  CHECK(holds(in, 4, 1, 0, me->stream) && holds(out, 4, 0, 0, me->stream) && sum_of(1, me->comm, me->stream) == 2);
+}
+
 SCENARIO(refusals, 2) {
   ncclComm_t comm = me->comm, made = comm;
   ncclUniqueId foreign = {{1, 2, 3}};
   int data[8] = {7};
   void *memory;
   INVALID(ncclAllReduce(data, data, 1, ncclNumTypes, ncclSum, comm, NULL), "12 is no ncclDataType_t");
+  const char *kept = ncclGetLastError(NULL);
   INVALID(ncclAllReduce(data, data, 1, ncclInt, (ncclRedOp_t)-1, comm, NULL), "-1 is no op");
+  CHECK(strstr(kept, "12 is no ncclDataType_t"));
   INVALID(ncclAllReduce(NULL, data, 1, ncclInt, ncclSum, comm, NULL), "is not memory");
   INVALID(ncclAllGather(data, data, SIZE_MAX / 2, ncclInt, comm, NULL), "is not memory");
   INVALID(ncclAllReduce(data, data + 1, 4, ncclInt, ncclSum, comm, NULL), "overlap");
@@ -224,6 +248,12 @@ SCENARIO(refusals, 2) {
   CHECK(made == NULL);
   INVALID(ncclCommInitRank(&made, 2, me->id, 2), "rank 2 is out of range");
   INVALID(ncclCommInitAll(&made, 0, NULL), "empty");
+  INVALID(ncclCommInitAll(&made, INT32_MAX, NULL), "past the limit");
+  INVALID(ncclCommInitRank(&made, INT32_MAX, me->id, 0), "past the limit");
+  INVALID(ncclCommRegister(comm, data, SIZE_MAX, &memory), "not memory");
+  made = comm;
+  INVALID(ncclCommShrink(comm, NULL, 1, &made, NULL, 0), "NULL or empty");
+  CHECK(made == NULL);
   INVALID(ncclCommSplit(comm, -2, 0, &made, NULL), "color is -2");
   INVALID(ncclCommRevoke(comm, 1), "must be 0");
   INVALID(ncclMemFree(data), "not from ncclMemAlloc");

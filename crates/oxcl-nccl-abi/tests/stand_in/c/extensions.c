@@ -17,6 +17,110 @@ SCENARIO(sparse, 3) {
   CHECK(holds(out + 50, 4, 5, 1, s) && holds(out + 54, 46, 0, 0, s));
 }
 
+/* Bad indices are found only in the background. */
+UNJOINED_SCENARIO(late_refusal, 1) {
+  ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
+  int64_t outside = 8;
+  int block = 1, out[4];
+  config.blocking = 0;
+  ncclResult_t result = ncclCommInitRankConfig(&me->comm, 1, me->id, 0, &config);
+  OK(settled(result, me->comm));
+  result = ncclAllReduceSparseBlock(&block, &outside, 1, 1, out, 4, ncclInt, ncclSum, me->comm, NULL);
+  EQUAL(settled(result, me->comm), ncclInvalidArgument);
+  EQUAL(sum_of(7, me->comm, NULL), 7);
+  OK(settled(ncclInProgress, me->comm));
+}
+
+SCENARIO(exchange_around_a_task, 2) {
+  enum { LARGE = 100000 };
+  int64_t place = me->rank;
+  int block = 5, sums[2], peer = 1 - me->rank, *in = numbers(LARGE, me->rank, 1, NULL), *out = numbers(LARGE, 0, 0, NULL);
+  OK(ncclGroupStart());
+  OK(ncclSend(in, LARGE, ncclInt, peer, me->comm, NULL));
+  OK(ncclAllReduceSparseBlock(&block, &place, 1, 1, sums, 2, ncclInt, ncclSum, me->comm, NULL));
+  OK(ncclRecv(out, LARGE, ncclInt, peer, me->comm, NULL));
+  OK(ncclGroupEnd());
+  CHECK(holds(out, LARGE, peer, 1, NULL) && holds(sums, 2, 5, 0, NULL));
+}
+
+SCENARIO(wild_extensions, 1) {
+  ncclComm_t comm = me->comm;
+  ncclWin_t win;
+  int64_t places[] = {0, INT64_MAX, -1};
+  int in[4] = {0}, out[4];
+  void *base;
+  size_t size;
+#define SPARSE(...) EQUAL(ncclAllReduceSparseBlock(__VA_ARGS__, ncclInt, ncclSum, comm, NULL), ncclInvalidArgument)
+  SPARSE(NULL, places, 1, 1, out, 4);
+  SPARSE(in, NULL, 1, 1, out, 4);
+  SPARSE(in, places, 1, 1, NULL, 4);
+  SPARSE(in, places, SIZE_MAX, 1, out, 4);
+  SPARSE(in, places, 1, SIZE_MAX, out, 4);
+  SPARSE(in, places, 1, 1, out, SIZE_MAX);
+  SPARSE(in, places + 1, 1, 2, out, 4);
+  SPARSE(in, places + 2, 1, 2, out, 4);
+  EQUAL(ncclWinCreate(NULL, 16, 0, comm, &win), ncclInvalidArgument);
+  EQUAL(ncclWinCreate(out, SIZE_MAX, 0, comm, &win), ncclInvalidArgument);
+  EQUAL(ncclWinAllocate(16, SIZE_MAX, comm, &base, &win), ncclInvalidArgument);
+  OK(ncclWinAllocate(16, 0, comm, &base, &win));
+  EQUAL(ncclWinPut(NULL, 1, ncclInt, 0, 0, win, NULL), ncclInvalidArgument);
+  EQUAL(ncclWinGet(NULL, 1, ncclInt, 0, 0, win, NULL), ncclInvalidArgument);
+  EQUAL(ncclWinPut(in, SIZE_MAX / 4 + 2, ncclInt, 0, 0, win, NULL), ncclInvalidArgument);
+  EQUAL(ncclWinPut(in, 1, ncclInt, 0, SIZE_MAX / 4 + 1, win, NULL), ncclInvalidArgument);
+  EQUAL(ncclWinPut(in, 1, ncclInt, 1, 0, win, NULL), ncclInvalidArgument);
+  EQUAL(ncclWinWaitSignal(1, win, NULL), ncclInvalidArgument);
+  EQUAL(ncclWinFlush(1, win, NULL), ncclInvalidArgument);
+  EQUAL(ncclWinSharedQuery(1, win, &base, &size), ncclInvalidArgument);
+  OK(ncclWinFree(win));
+}
+
+static void *wait_in_vain(void *win) {
+  ncclResult_t result = ncclWinWaitValue(0, 1, ncclCmpEQ, win, NULL);
+  CHECK(result == ncclInvalidUsage || result == ncclInvalidArgument);
+  return NULL;
+}
+
+SCENARIO(abort_a_window_wait, 1) {
+  ncclWin_t win;
+  pthread_t waiter;
+  void *base;
+  OK(ncclWinAllocate(16, 0, me->comm, &base, &win));
+  CHECK(!pthread_create(&waiter, NULL, wait_in_vain, win));
+  usleep(200000);
+  OK(ncclCommAbort(me->comm));
+  CHECK(!pthread_join(waiter, NULL));
+  me->comm = NULL;
+}
+
+/* Whether a sum of 4 numbers at `buffer` is the communicator's first call by ring, which the rule asks for. */
+static int follows_the_rule(ncclComm_t comm, int *buffer) {
+  const char *json;
+  OK(ncclAllReduce(buffer, buffer, 4, ncclInt, ncclSum, comm, NULL));
+  OK(ncclCommDump(comm, &json));
+  return strstr(json, "\"ring\"") != NULL;
+}
+
+UNJOINED_SCENARIO(registered_rules, 2) {
+  const char rule[] = "allreduce,0,1000,ring,simple,-1,-1,-1,-1,1\n";
+  char path[] = "/tmp/oxcl-rules-XXXXXX";
+  int file = mkstemp(path), data[16] = {0};
+  void *handles[3];
+  CHECK(write(file, rule, strlen(rule)) > 0 && !close(file));
+  OK(ncclSetHint(NULL, "tuner_file", path));
+  meet();
+  OK(ncclCommInitRank(&me->comm, 2, me->id, me->rank));
+  meet();
+  unlink(path);
+  OK(ncclCommRegister(me->comm, data, 8 * sizeof(int), &handles[0]));
+  CHECK(!follows_the_rule(me->comm, data + 5));
+  OK(ncclCommDeregister(me->comm, handles[0]));
+  CHECK(!follows_the_rule(me->comm, data + 4));
+  /* Twice the same memory, and a part of it. */
+  for (int i = 0; i < 3; i++) OK(ncclCommRegister(me->comm, data + i / 2, i / 2 ? 4 : 32, &handles[i]));
+  OK(ncclCommDeregister(me->comm, handles[0]));
+  CHECK(follows_the_rule(me->comm, data + 4));
+}
+
 SCENARIO(plans, 2) {
   cudaStream_t s = me->stream;
   int *sum = numbers(4, 1, 1, s), *own = numbers(1, me->rank, 0, s), *all = numbers(2, -1, 0, s);

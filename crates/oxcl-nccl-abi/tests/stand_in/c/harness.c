@@ -42,6 +42,11 @@ cudaStream_t new_stream(void) {
   return stream;
 }
 
+void capture(cudaStream_t stream, int begins) {
+  void *graph, *thread_local_mode = (void *)1;
+  driver(begins ? "cuStreamBeginCapture_v2" : "cuStreamEndCapture", stream, begins ? thread_local_mode : &graph, 0, NULL);
+}
+
 void copy(void *into, const void *from, size_t bytes, cudaStream_t stream) {
   if (!on_gpu) return (void)memcpy(into, from, bytes);
   driver("cuStreamSynchronize", stream, NULL, 0, NULL);

@@ -44,6 +44,8 @@ void fail(const char *file, int line, const char *what, long value);
 /* Waits for all ranks, without the library. */
 void meet(void);
 cudaStream_t new_stream(void);
+/* Begins or ends the capture of a CUDA graph. */
+void capture(cudaStream_t stream, int begins);
 /* Copies between any kinds of memory, after the stream's work. */
 void copy(void *into, const void *from, size_t bytes, cudaStream_t stream);
 /* A new buffer of `count` numbers: first, first + step, ... */

@@ -12,7 +12,8 @@ SCENARIO(mismatch, 3) {
   int *buffer = numbers(8, 0, 0, me->stream);
   ncclResult_t result = ncclAllReduce(buffer, buffer, me->rank == 2 ? 8 : 4, ncclInt, ncclSum, me->comm, me->stream);
   REFUSED(failure_of(result, me->comm), ncclInvalidUsage, "rank 2");
-  SAYS("all-reduce");
+  /* Init has made collectives of its own. */
+  SAYS(on_gpu ? "all-reduce #2" : "all-reduce #1");
   REFUSED(ncclBcast(buffer, 1, ncclInt, 0, me->comm, me->stream), ncclInvalidUsage, "rank 2");
   meet();
 }
@@ -59,6 +60,70 @@ UNJOINED_SCENARIO(abort_an_init, 1) {
   config.blocking = 0;
   OK(ncclGetUniqueId(&me->id));
   EQUAL(ncclCommInitRankConfig(&comm, 2, me->id, 1, &config), ncclInProgress);
+  OK(ncclCommAbort(comm));
+}
+
+/* The rank that joins is aborted, and the group still waits for the call that uses a buffer. */
+SCENARIO(abort_beside_an_init, 2) {
+  static ncclComm_t joining;
+  int value = 1;
+  if (me->rank == 1) {
+    meet();
+    usleep(500000);
+    OK(ncclAllReduce(&value, &value, 1, ncclInt, ncclSum, me->comm, NULL));
+    return;
+  }
+  pthread_t watchdog;
+  OK(ncclGetUniqueId(&me->id));
+  OK(ncclGroupStart());
+  OK(ncclCommInitRank(&joining, 2, me->id, 0));
+  OK(ncclAllReduce(&value, &value, 1, ncclInt, ncclSum, me->comm, NULL));
+  CHECK(!pthread_create(&watchdog, NULL, abort_soon, &joining));
+  meet();
+  REFUSED(ncclGroupEnd(), ncclInvalidUsage, "aborted");
+  EQUAL(value, 2);
+  CHECK(!pthread_join(watchdog, NULL));
+}
+
+static void *poll_until_freed(void *comm) {
+  ncclResult_t state;
+  while (ncclCommGetAsyncError(comm, &state) == ncclSuccess) continue;
+  SAYS("it was freed");
+  return NULL;
+}
+
+/* As under PyTorch, a watchdog polls to the very end. */
+SCENARIO(polled_destroy, 2) {
+  for (int round = 0; round < 4; round++) {
+    ncclComm_t child;
+    pthread_t watchdog;
+    OK(ncclCommSplit(me->comm, 0, 0, &child, NULL));
+    CHECK(!pthread_create(&watchdog, NULL, poll_until_freed, child));
+    EQUAL(sum_of(1, child, NULL), 2);
+    meet();
+    OK(round % 2 ? ncclCommAbort(child) : ncclCommDestroy(child));
+    CHECK(!pthread_join(watchdog, NULL));
+  }
+}
+
+/* The first split fails, so the second never begins. */
+UNJOINED_SCENARIO(orphaned_split, 2) {
+  ncclComm_t comm, children[2];
+  ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
+  config.blocking = 0;
+  ncclResult_t result = ncclCommInitRankConfig(&comm, 2, me->id, me->rank, &config);
+  OK(settled(result, comm));
+  if (me->rank == 0) {
+    OK(ncclGroupStart());
+    for (int i = 0; i < 2; i++) OK(ncclCommSplit(comm, 0, 0, &children[i], NULL));
+    EQUAL(ncclGroupEnd(), ncclInProgress);
+  }
+  meet();
+  if (me->rank == 0) {
+    REFUSED(settled(ncclInProgress, children[0]), ncclRemoteError, "rank 1");
+    REFUSED(settled(ncclInProgress, children[1]), ncclInvalidUsage, "never made");
+    for (int i = 0; i < 2; i++) OK(ncclCommDestroy(children[i]));
+  }
   OK(ncclCommAbort(comm));
 }
 
@@ -179,6 +244,13 @@ UNJOINED_SCENARIO(configuration, 1) {
   OK(ncclGetUniqueId(&me->id));
   EQUAL(ncclCommInitRank(&comm, 2, me->id, 0), ncclInProgress);
   OK(ncclCommAbort(comm));
+
+  ncclComm_t both[2];
+  int values[2] = {1, 2};
+  ncclResult_t result = ncclCommInitAll(both, 2, NULL);
+  for (int r = 0; r < 2; r++) OK(settled(result, both[r]));
+  EQUAL(ncclAllReduce(&values[0], &values[0], 1, ncclInt, ncclSum, both[0], NULL), ncclInProgress);
+  for (int r = 0; r < 2; r++) OK(ncclCommAbort(both[r]));
 }
 
 SCENARIO(scalable, 3) {
