@@ -1,7 +1,7 @@
 //! What all parts of one communicator share.
 
 use std::sync::atomic::AtomicU64;
-use std::sync::{Arc, Mutex, OnceLock, Weak};
+use std::sync::{Arc, OnceLock, Weak};
 
 use oxcl_core::settings::Config;
 use oxcl_core::{Result, Signature, lock};
@@ -25,10 +25,9 @@ pub struct Context {
     /// Whether it has failed, and why.
     pub health: Health,
     /// Its last collectives.
-    pub collectives: Recorder,
+    pub collectives: Arc<Recorder>,
     /// Its last sends and receives.
-    pub transfers: Recorder,
-    recording: Mutex<()>,
+    pub transfers: Arc<Recorder>,
     /// Its windows.
     pub windows: crate::window::Registry,
     /// The payload that this rank has sent, in bytes.
@@ -44,16 +43,23 @@ impl Context {
     /// The context of a communicator that has made no call yet.
     pub fn new(peers: Peers, config: Config) -> Arc<Self> {
         let trace = Arc::new(Trace::new(&peers, &config));
-        Self::with_trace(peers, config, trace)
+        let recorders = [(); 2].map(|()| Arc::new(Recorder::new(peers.size(), trace.slow.clone())));
+        Self::with_trace(peers, config, trace, recorders)
     }
 
-    /// A context for the same ranks on other links, whose transfers count as this one's.
+    /// A context for the same ranks on other links, whose transfers and waits count as this one's.
     pub(crate) fn twin(&self, peers: Peers) -> Arc<Self> {
-        Self::with_trace(peers, self.config.clone(), self.trace.clone())
+        let recorders = [self.collectives.clone(), self.transfers.clone()];
+        Self::with_trace(peers, self.config.clone(), self.trace.clone(), recorders)
     }
 
-    fn with_trace(peers: Peers, config: Config, trace: Arc<Trace>) -> Arc<Self> {
-        let [collectives, transfers] = [(); 2].map(|()| Recorder::new(peers.size(), trace.slow.clone()));
+    fn with_trace(
+        peers: Peers,
+        config: Config,
+        trace: Arc<Trace>,
+        recorders: [Arc<Recorder>; 2],
+    ) -> Arc<Self> {
+        let [collectives, transfers] = recorders;
         Arc::new(Self {
             topology: Topology::from_labels((0..peers.size()).map(|rank| peers.card(rank).host())),
             health: Health::new(peers.rank()),
@@ -62,7 +68,6 @@ impl Context {
             collectives,
             trace,
             transfers,
-            recording: Mutex::new(()),
             windows: Default::default(),
             bytes_sent: AtomicU64::new(0),
             carrier: OnceLock::new(),
@@ -88,9 +93,18 @@ impl Context {
 
     /// Records a call between two ranks that has just ended. Any thread may.
     pub fn record_transfer(&self, call: Signature, enqueued: Enqueued) {
-        let (_alone, words) = (lock(&self.recording), call.to_words());
+        let (_alone, words) = (lock(&self.trace.recording), call.to_words());
         self.transfers.begin(words, enqueued, enqueued.at);
         self.transfers.finish(words, enqueued.at);
+    }
+
+    /// Records a send or receive of `buffer` as another library is given it, and tells a profiler.
+    pub fn record_queued_transfer(&self, call: Signature, buffer: *mut u8) {
+        self.record_transfer(call, Enqueued::now());
+        self.trace
+            .profiler
+            .get()
+            .and_then(|session| session.point_to_point(call, buffer.expose_provenance()));
     }
 
     /// A doorbell that rings when the communicator fails.

@@ -29,6 +29,8 @@ const PATIENCE: Duration = Duration::from_secs(2);
 
 #[derive(Clone)]
 struct Target {
+    /// The directory as the settings name it.
+    name: String,
     directory: PathBuf,
     formats: Vec<TraceFormat>,
 }
@@ -68,6 +70,11 @@ pub fn is_on() -> bool {
 /// Makes the directory that `config` names, if it names one, and writes there from now on.
 pub fn configure(config: &Config) -> Result<()> {
     let Some(name) = config.get(&settings::TRACE_DIR) else { return Ok(()) };
+    let formats = config.get(&settings::TRACE_FORMATS);
+    // A later communicator leaves a relative name where it was, though the working directory may have changed.
+    if with_desk(|desk| desk.target.name == name && desk.target.formats == formats) == Some(true) {
+        return Ok(());
+    }
     let refuse = |error: io::Error| Error::Setting {
         name: "OXCL_TRACE_DIR".to_owned(),
         value: name.clone(),
@@ -75,7 +82,7 @@ pub fn configure(config: &Config) -> Result<()> {
     };
     let directory = fs::create_dir_all(&name).and_then(|()| std::path::absolute(&name)).map_err(refuse)?;
     let request = read_request(&directory);
-    let target = Target { directory, formats: config.get(&settings::TRACE_FORMATS) };
+    let target = Target { name, directory, formats };
     let mut desk = lock(&DESK);
     match &mut *desk {
         Some(desk) if desk.maker.is_this_process() => desk.target = target,
@@ -194,7 +201,7 @@ impl Writer {
             let is_idle = |desk: &mut Option<Desk>| desk.as_ref().is_none_or(|desk| desk.due.is_none());
             let woken = CHANGED.wait_timeout_while(lock(&DESK), interval, is_idle);
             let guard = woken.unwrap_or_else(PoisonError::into_inner).0;
-            let Some(Target { directory, formats }) = self.serve(guard) else { continue };
+            let Some(Target { directory, formats, .. }) = self.serve(guard) else { continue };
             interval = if formats.contains(&TraceFormat::Lines) { STREAM_INTERVAL } else { LOOK_INTERVAL };
             if looked.elapsed() < LOOK_INTERVAL {
                 continue;
@@ -239,7 +246,7 @@ impl Writer {
         Some(target)
     }
 
-    fn dump(Target { directory, formats }: &Target, reason: Reason) -> io::Result<()> {
+    fn dump(Target { directory, formats, .. }: &Target, reason: Reason) -> io::Result<()> {
         let mut dump = monitor::dump_all();
         dump.reason = reason;
         if formats.contains(&TraceFormat::Json) {

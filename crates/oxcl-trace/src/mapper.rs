@@ -2,6 +2,7 @@
 
 use std::sync::{Arc, Mutex, Weak};
 
+use oxcl_core::fork::Maker;
 use oxcl_core::lock;
 
 use crate::dump::{Buffer, OneSided};
@@ -25,17 +26,21 @@ impl Mapped for Buffer {
     }
 }
 
-static ALL: Mutex<Vec<Weak<dyn Mapped>>> = Mutex::new(Vec::new());
+static ALL: Mutex<Vec<(Maker, Weak<dyn Mapped>)>> = Mutex::new(Vec::new());
 
 /// Lists `mapped` in dumps for as long as it lives. An `Arc<Buffer>` will do.
 pub fn list<T: Mapped + 'static>(mapped: &Arc<T>) {
     let mut all = lock(&ALL);
     if all.len() == all.capacity() {
-        all.retain(|mapped| mapped.strong_count() > 0);
+        all.retain(|(_, mapped)| mapped.strong_count() > 0);
     }
-    all.push(Arc::downgrade(mapped) as Weak<dyn Mapped>);
+    all.push((Maker::this_process(), Arc::downgrade(mapped) as Weak<dyn Mapped>));
 }
 
 pub(crate) fn all() -> Vec<Arc<dyn Mapped>> {
-    lock(&ALL).iter().filter_map(Weak::upgrade).collect()
+    lock(&ALL)
+        .iter()
+        .filter(|(maker, _)| maker.is_this_process())
+        .filter_map(|(_, one)| one.upgrade())
+        .collect()
 }

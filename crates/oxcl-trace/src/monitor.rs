@@ -53,6 +53,12 @@ impl Entry {
     fn is_closed(&self) -> bool {
         matches!(self.state, State::Closed(_))
     }
+
+    /// For a closed one, what orders it among those to forget: a failure is kept longest, then the latest.
+    fn worth(&self) -> Option<(bool, Option<u64>)> {
+        let State::Closed(last) = &self.state else { return None };
+        Some((last.failure.is_some(), last.closed))
+    }
 }
 
 static ALL: Mutex<Vec<Entry>> = Mutex::new(Vec::new());
@@ -77,17 +83,17 @@ pub fn retire(source: &dyn Source) {
     let mut last = source.dump();
     (last.status, last.closed) = (Status::Closed, Some(Ticks::now().unix_ns()));
     let mut all = lock(&ALL);
+    // Room is made first, so that this one is in the dump of its own close.
+    let closed: Vec<_> =
+        all.iter().enumerate().filter_map(|(at, entry)| Some((entry.worth()?, at))).collect();
+    if let Some(&(_, least)) = closed.iter().min().filter(|_| closed.len() >= MOST_CLOSED) {
+        all.remove(least);
+    }
     let mut cursor = None;
     if let Some(entry) = all.iter_mut().rfind(|entry| (entry.id, entry.rank) == (last.id, last.rank)) {
         cursor = Some(entry.cursor.clone());
         entry.state = State::Closed(Arc::new(last));
     }
-    let mut excess = all.iter().filter(|entry| entry.is_closed()).count().saturating_sub(MOST_CLOSED);
-    all.retain(|entry| {
-        let forgotten = excess > 0 && entry.is_closed();
-        excess -= usize::from(forgotten);
-        !forgotten
-    });
     drop(all);
     if let Some(cursor) = cursor.filter(|_| files::streams()) {
         files::stream(source.batch(&mut lock(&cursor), true));
@@ -109,7 +115,7 @@ pub(crate) fn any_is_open() -> bool {
     entries().any(|entry| !entry.is_closed())
 }
 
-/// How many communicators are known: the open ones, and the last 32 that were closed.
+/// How many communicators are known: the open ones, and the last 32 that were closed, failed ones by preference.
 pub fn count() -> usize {
     entries().count()
 }

@@ -16,6 +16,8 @@ use crate::statistics::Tallies;
 use crate::{Calendar, CallRing, Entry, SlowReporter, Ticks, dump, size_of_call};
 
 const LIKE_BITS: u32 = 8;
+/// The places that one signature may have.
+const WAYS: usize = 4;
 /// Calls before their usual time counts as known. It is a mean over about as many.
 const WARM_UP: u64 = 16;
 
@@ -38,6 +40,20 @@ struct Like {
     /// Zero while nothing is here.
     seen: AtomicU64,
     usual_ticks: AtomicU64,
+}
+
+impl Like {
+    #[inline]
+    fn is_for(&self, words: [u64; 3]) -> bool {
+        self.key[0].load(Relaxed) == words[1]
+            && self.key[1].load(Relaxed) == words[2]
+            && self.seen.load(Relaxed) > 0
+    }
+}
+
+#[inline]
+fn home(words: [u64; 3]) -> usize {
+    (mix(words[2], words[1]) >> (64 - LIKE_BITS)) as usize
 }
 
 /// A ring of calls, with the statistics of all that have passed through it.
@@ -78,17 +94,14 @@ impl Recorder {
     #[inline]
     pub fn finish(&self, words: [u64; 3], started: Ticks) {
         let now = Ticks::now();
-        self.ring.end(now);
-        let like = &self.likes[(mix(words[2], words[1]) >> (64 - LIKE_BITS)) as usize];
-        let mut seen = like.seen.load(Relaxed);
-        if seen == 0 || like.key[0].load(Relaxed) != words[1] || like.key[1].load(Relaxed) != words[2] {
-            self.learn(like, words);
-            seen = 0;
-        }
+        let uneven_bytes = self.ring.end(now);
+        let like = Some(&self.likes[home(words)]).filter(|like| like.is_for(words));
+        let like = like.unwrap_or_else(|| self.find_or_learn(words));
+        let seen = like.seen.load(Relaxed);
         like.seen.store(seen + 1, Relaxed);
         let place = like.place.load(Relaxed) as usize;
         let tally = self.tallies.get(place);
-        tally.count(like.bytes.load(Relaxed));
+        tally.count(like.bytes.load(Relaxed) | uneven_bytes);
         // A device collective has only been queued. `note_device_time` has its time.
         if Tallies::is_for_device(place) {
             return;
@@ -101,9 +114,22 @@ impl Recorder {
         }
     }
 
+    /// Signatures with one home share the places around it, or they would keep each other's usual time unknown.
+    #[inline(never)]
+    fn find_or_learn(&self, words: [u64; 3]) -> &Like {
+        let places: [_; WAYS] = std::array::from_fn(|way| &self.likes[home(words) ^ way]);
+        if let Some(like) = places.into_iter().find(|like| like.is_for(words)) {
+            return like;
+        }
+        let like = places.into_iter().min_by_key(|like| like.seen.load(Relaxed)).unwrap_or(places[0]);
+        self.learn(like, words);
+        like
+    }
+
     #[cold]
     fn learn(&self, like: &Like, words: [u64; 3]) {
         let Some(call) = Signature::from_words(words) else { return };
+        like.seen.store(0, Relaxed);
         like.key.iter().zip(&words[1..]).for_each(|(cell, &word)| cell.store(word, Relaxed));
         like.bytes.store(size_of_call(&call, self.ranks), Relaxed);
         like.place.store(Tallies::place(call.kind, call.device) as u64, Relaxed);
@@ -113,6 +139,8 @@ impl Recorder {
     fn judge(&self, took: u64, usual: Option<u64>) {
         let calendar = Calendar::now();
         if let Some(entry) = self.ring.entry(self.ring.begun() - 1) {
+            // Such calls have one signature, whatever their sizes.
+            let usual = usual.filter(|_| !entry.call.is_pairwise());
             self.slow.judge(&entry, calendar.duration(took), usual.map(|usual| calendar.duration(usual)));
         }
     }
@@ -130,7 +158,7 @@ impl Recorder {
         *like = (seen + 1, next_usual(seen, usual, nanos));
         drop(likes);
         // The host has seen for itself whether the call passed a threshold.
-        if seen >= WARM_UP && self.slow.is_below_thresholds(took) {
+        if seen >= WARM_UP && !entry.call.is_pairwise() && self.slow.is_below_thresholds(took) {
             self.slow.judge(entry, took, Some(Duration::from_nanos(usual)));
         }
     }
@@ -150,6 +178,19 @@ mod tests {
     use crate::Enqueued;
 
     #[test]
+    fn calls_with_one_home_each_learn_their_usual_time() {
+        let recorder = Recorder::new(2, Arc::new(SlowReporter::new(&Config::default(), "", 0, 2)));
+        let words = |count| Signature::new(CallKind::AllReduce, DataType::F32, count).to_words();
+        let rivals: Vec<_> = (0..).map(words).filter(|&call| home(call) == 7).take(WAYS).collect();
+        for &call in rivals.iter().cycle().take(WAYS * 20) {
+            let now = Enqueued::now();
+            recorder.begin(call, now, now.at);
+            recorder.finish(call, now.at);
+        }
+        assert!(rivals.iter().all(|&call| recorder.find_or_learn(call).seen.load(Relaxed) == 20));
+    }
+
+    #[test]
     fn a_device_call_is_an_outlier_only_among_its_like() {
         let slow = Arc::new(SlowReporter::new(&Config::default(), "", 0, 2));
         let recorder = Recorder::new(2, slow.clone());
@@ -159,7 +200,8 @@ mod tests {
             let (mut call, enqueued) =
                 (Signature::new(CallKind::AllReduce, DataType::F32, count), Enqueued::now());
             (call.seq, call.device) = (seq, true);
-            let entry = Entry { call, enqueued, started: enqueued.at, ended: None, awaited: None };
+            let entry =
+                Entry { call, enqueued, started: enqueued.at, ended: None, awaited: None, uneven_bytes: 0 };
             recorder.note_device_time(&entry, Duration::from_millis(milliseconds));
         }
         let found: Vec<_> = slow.recent().into_iter().map(|call| (call.seq, call.level)).collect();

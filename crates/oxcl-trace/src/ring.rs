@@ -62,6 +62,8 @@ pub struct Entry {
     pub ended: Option<Ticks>,
     /// The rank that it waited for longest, and how long.
     pub awaited: Option<(usize, Duration)>,
+    /// The size of an uneven call on this rank, which its signature lacks; else 0.
+    pub uneven_bytes: u64,
 }
 
 #[derive(Default)]
@@ -77,6 +79,7 @@ struct Slot {
     ended: AtomicU64,
     /// The longest wait, shifted left past the rank that it was for.
     awaited: AtomicU64,
+    uneven_bytes: AtomicU64,
 }
 
 const BACKEND_BITS: u32 = 3;
@@ -126,6 +129,7 @@ impl CallRing {
         slot.started.store(started.0, Relaxed);
         slot.ended.store(0, Relaxed);
         slot.awaited.store(0, Relaxed);
+        slot.uneven_bytes.store(0, Relaxed);
         slot.version.store(index + 1, Release);
         self.begun.store(index + 1, Release);
     }
@@ -135,18 +139,27 @@ impl CallRing {
         self.newest().ended.store(backend as u64 + 1, Relaxed);
     }
 
-    /// Records that the newest call has waited for `rank`, unless it has waited longer for another.
-    pub fn note_wait(&self, rank: usize, waited: Duration) {
+    /// Records the size of the newest call, which is uneven.
+    pub fn note_bytes(&self, bytes: u64) {
+        self.newest().uneven_bytes.store(bytes, Relaxed);
+    }
+
+    /// Records that call `seq`, if it is the newest, has waited for `rank`, unless it has waited longer for another.
+    pub fn note_wait(&self, seq: u64, rank: usize, waited: Duration) {
+        if self.newest_seq() != seq {
+            return;
+        }
         let units = (waited.as_nanos() as u64 / WAIT_UNIT_NS).min(u64::MAX >> RANK_BITS);
         let awaited = &self.newest().awaited;
         awaited.store(awaited.load(Relaxed).max(units << RANK_BITS | rank as u64), Relaxed);
     }
 
-    /// Records the success of the newest call.
+    /// Records the success of the newest call, and returns its size if it is uneven.
     #[inline]
-    pub fn end(&self, now: Ticks) {
-        let ended = &self.newest().ended;
+    pub(crate) fn end(&self, now: Ticks) -> u64 {
+        let Slot { ended, uneven_bytes, .. } = self.newest();
         ended.store(ended.load(Relaxed) | now.0 << BACKEND_BITS, Relaxed);
+        uneven_bytes.load(Relaxed)
     }
 
     /// The sequence number of the newest call, for the thread that writes.
@@ -181,10 +194,12 @@ impl CallRing {
 
     /// Call `index`, if it is still here.
     pub fn entry(&self, index: u64) -> Option<Entry> {
-        let (mut call, [enqueued, started, ended, awaited, step, labels]) = self.read(index, |slot| {
-            [&slot.enqueued, &slot.started, &slot.ended, &slot.awaited, &slot.training[0], &slot.training[1]]
-                .map(|cell| cell.load(Relaxed))
-        })?;
+        let fields = |slot: &Slot| {
+            let Slot { enqueued, started, ended, awaited, uneven_bytes, training: [step, labels], .. } = slot;
+            [enqueued, started, ended, awaited, uneven_bytes, step, labels].map(|cell| cell.load(Relaxed))
+        };
+        let (mut call, [enqueued, started, ended, awaited, uneven_bytes, step, labels]) =
+            self.read(index, fields)?;
         if let Some(code) = (ended as usize % (1 << BACKEND_BITS)).checked_sub(1) {
             call.backend = Backend::ALL[code];
         }
@@ -196,6 +211,7 @@ impl CallRing {
             started: Ticks(started),
             ended: Some(Ticks(ended >> BACKEND_BITS)).filter(|ticks| ticks.0 > 0),
             awaited: (!waited.is_zero()).then_some(((awaited % (1 << RANK_BITS)) as usize, waited)),
+            uneven_bytes,
         })
     }
 

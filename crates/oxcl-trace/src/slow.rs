@@ -104,10 +104,12 @@ impl SlowReporter {
         if state.recent.len() == KEPT {
             state.recent.pop_front();
         }
+        let mut shape = Shape::of(call, self.ranks);
+        shape.bytes |= entry.uneven_bytes;
         state.recent.push_back(SlowCall {
             level: word.to_owned(),
             seq: call.seq,
-            call: Shape::of(call, self.ranks),
+            call: shape,
             time: Ticks::now().unix_ns(),
             took_ns: took.as_nanos() as u64,
             usual_ns: usual.map(|usual| usual.as_nanos() as u64),

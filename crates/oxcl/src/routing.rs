@@ -157,8 +157,14 @@ impl Turn<'_> {
         let call = planned
             .unwrap_or_else(|| self.runners.routes.get(&self.dispatcher.planner, request))
             .sign(request);
-        // SAFETY: the caller vouches for the buffers.
-        self.record(call, |turn| unsafe { turn.execute(request, call, planned) })
+        self.record(call, |turn| {
+            if call.uneven {
+                let own = request.input.count.max(request.output.count).saturating_mul(call.dtype.size());
+                turn.dispatcher.context.collectives.note_bytes(own as u64);
+            }
+            // SAFETY: the caller vouches for the buffers.
+            unsafe { turn.execute(request, call, planned) }
+        })
     }
 
     /// Runs `request` as one step of a call of another `kind`, inside [`Turn::record`].

@@ -133,7 +133,8 @@ impl HostExecutor {
         let Self { context, channels, workspace, crowded, .. } = self;
         // SAFETY: the caller's promise.
         let mut pass = unsafe { Pass::new(program, arguments, workspace, observer) };
-        let (mut waiter, mut waits) = (Waiter::new(context, arguments.patience, *crowded), Waits::default());
+        let mut waiter = Waiter::new(context, arguments.patience, *crowded);
+        let mut waits = Waits::new(program, arguments.seq);
         let outcome = drive(context, program, channels, &mut pass, &mut waiter, &mut waits);
         if outcome.is_err() {
             let waited = waiter.catch_up();

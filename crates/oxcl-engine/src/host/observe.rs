@@ -100,16 +100,24 @@ pub(super) fn extents(
 }
 
 /// The waits of one pass.
-#[derive(Default)]
 pub(super) struct Waits {
+    /// The number of its call, unless that is on a device, where the ring has long gone past it.
+    seq: Option<u64>,
     /// What it has been waiting for, if long enough to have read the clock.
     pub delay: Option<(usize, Delay)>,
     /// Its transfers, if it has been waiting long enough to list them.
     pub listing: Option<Listing<Vec<dump::Transfer>>>,
+    /// The peers that it has waited for longest. It never outgrows its own room.
     by_peer: SmallVec<[(usize, Duration); 8]>,
 }
 
 impl Waits {
+    #[inline]
+    pub fn new(program: &Program, seq: u64) -> Self {
+        let seq = (!program.signature.device).then_some(seq);
+        Self { seq, delay: None, listing: None, by_peer: SmallVec::new() }
+    }
+
     /// Ends the wait that `delay` describes.
     #[inline(never)]
     pub fn end(&mut self, context: &Context, channels: &Channels, waited: Duration) {
@@ -117,10 +125,14 @@ impl Waits {
         let Some((peer, why)) = self.delay.take() else { return };
         channels.traffic.waited(peer, why, waited);
         let at = self.by_peer.iter().position(|known| known.0 == peer).unwrap_or_else(|| {
+            if self.by_peer.len() == self.by_peer.inline_size() {
+                self.by_peer.sort_unstable_by_key(|&(_, waited)| std::cmp::Reverse(waited));
+                self.by_peer.pop();
+            }
             self.by_peer.push((peer, Duration::ZERO));
             self.by_peer.len() - 1
         });
         self.by_peer[at].1 += waited;
-        context.collectives.note_wait(peer, self.by_peer[at].1);
+        self.seq.inspect(|&seq| context.collectives.note_wait(seq, peer, self.by_peer[at].1));
     }
 }

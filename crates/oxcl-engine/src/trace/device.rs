@@ -52,6 +52,7 @@ impl OnDevice {
             started: started.unwrap_or(queued.at),
             ended: finished,
             awaited: None,
+            uneven_bytes: 0,
         }
     }
 }

@@ -35,6 +35,8 @@ pub(crate) struct Trace {
     threads: u32,
     pub slow: Arc<SlowReporter>,
     traffic: Mutex<Vec<Traffic>>,
+    /// Held by the thread that records a call between two ranks.
+    pub recording: Mutex<()>,
     /// Collectives that wait for their turn, and sends and receives that wait for their peers.
     pub unrecorded: Roster<Unrecorded>,
     /// The transfers of each collective that is held up.
@@ -54,6 +56,7 @@ impl Trace {
             threads: config.get(&settings::THREADS).unwrap_or(u32::MAX).min(oxcl_cuda::THREADS),
             slow: Arc::new(SlowReporter::new(config, &name, peers.rank(), peers.size())),
             traffic: Mutex::default(),
+            recording: Mutex::default(),
             unrecorded: Roster::default(),
             held_up: Roster::default(),
             profiler: OnceLock::new(),

@@ -1,6 +1,7 @@
 //! Puts a communicator's records together for a dump. Nothing here waits for a call.
 
 use std::collections::{BTreeMap, HashMap};
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -31,7 +32,7 @@ struct Reader<'a> {
     context: &'a Context,
     calendar: Calendar,
     has_failed: bool,
-    shapes: HashMap<Signature, Arc<Shape>>,
+    shapes: HashMap<(Signature, u64), Arc<Shape>>,
 }
 
 impl<'a> Reader<'a> {
@@ -44,10 +45,17 @@ impl<'a> Reader<'a> {
         }
     }
 
-    fn unfinished(&mut self, mut signature: Signature, enqueued: Enqueued, started: Option<Ticks>) -> Call {
+    fn unfinished(
+        &mut self,
+        mut signature: Signature,
+        uneven_bytes: u64,
+        enqueued: Enqueued,
+        started: Option<Ticks>,
+    ) -> Call {
         let (context, seq) = (self.context, std::mem::take(&mut signature.seq));
-        let shape = self.shapes.entry(signature).or_insert_with(|| {
+        let shape = self.shapes.entry((signature, uneven_bytes)).or_insert_with(|| {
             let mut shape = Shape::of(&signature, context.peers.size());
+            shape.bytes |= uneven_bytes;
             shape.threads = context.trace.threads(&signature).unwrap_or(shape.threads);
             Arc::new(shape)
         });
@@ -69,7 +77,7 @@ impl<'a> Reader<'a> {
             [] => (Some(entry.started), entry.ended),
             [first, ..] => (first.started, entry.ended.and(steps[steps.len() - 1].finished)),
         };
-        let mut call = self.unfinished(entry.call, entry.enqueued, started);
+        let mut call = self.unfinished(entry.call, entry.uneven_bytes, entry.enqueued, started);
         if let Some(ended) = ended {
             (call.state, call.ended) = (CallState::Done, Some(self.calendar.unix_ns(ended)));
             let took = steps.iter().map(|step| step.took).sum::<Option<Duration>>();
@@ -90,12 +98,28 @@ fn steps_of<'a>(on_device: &'a [OnDevice], entry: &Entry) -> &'a [OnDevice] {
     group.filter(|_| own.is_empty()).map_or(own, std::slice::from_ref)
 }
 
-fn entries(ring: &CallRing, from: u64) -> Vec<(u64, Entry)> {
-    let indices = ring.indices();
-    (indices.start.max(from)..indices.end).filter_map(|index| Some((index, ring.entry(index)?))).collect()
+/// The calls among `wanted` that are still in `ring`.
+fn entries(ring: &CallRing, wanted: Range<u64>) -> Vec<(u64, Entry)> {
+    let kept = ring.indices();
+    let indices = kept.start.max(wanted.start)..kept.end.min(wanted.end);
+    indices.filter_map(|index| Some((index, ring.entry(index)?))).collect()
 }
 
 impl Context {
+    /// The calls that are not in the rings, and how many were in each at that moment, so that none shows twice.
+    fn unrecorded(&self) -> (Vec<Unrecorded>, [u64; 2]) {
+        let begun = || [self.collectives.begun(), self.transfers.begun()];
+        // Whatever a call that begins meanwhile was listed as, it lies past these.
+        let before = begun();
+        let mut all = self.trace.unrecorded.entries();
+        // Queued collectives are numbered from the last that has begun, which is in doubt if the queue has moved.
+        if begun()[0] != before[0] {
+            all.retain(|call| call.transfer.is_some());
+        }
+        all.sort_by_key(|call| call.enqueued.at);
+        (all, before)
+    }
+
     fn hosts(&self, blamed: impl Iterator<Item = usize>) -> BTreeMap<usize, String> {
         let (peers, rank, size) = (&self.peers, self.rank(), self.peers.size());
         let near = (0..=size.ilog2()).flat_map(|power| [rank + (1 << power), rank + size - (1 << power)]);
@@ -136,9 +160,9 @@ impl Context {
 impl Source for Context {
     fn dump(&self) -> dump::Communicator {
         // A call passes from the queue to the ring to the GPU. Read in the same order, none seems done too soon.
-        let mut unrecorded = self.trace.unrecorded.entries();
-        unrecorded.sort_by_key(|call| call.enqueued.at);
-        let [collectives, of_pairs] = [&self.collectives, &self.transfers].map(|ring| entries(ring, 0));
+        let (unrecorded, begun) = self.unrecorded();
+        let (collectives, of_pairs) =
+            (entries(&self.collectives, 0..begun[0]), entries(&self.transfers, 0..begun[1]));
         let ([on_device, on_nccl], mut reader, peers) = (self.device_calls(), Reader::new(self), &self.peers);
 
         let mut dump = dump::Communicator::default();
@@ -155,7 +179,7 @@ impl Source for Context {
         let blamed = dump.failure.iter().flat_map(|failure| &failure.ranks).take(FEW_RANKS);
         dump.hosts = self.hosts(blamed.chain(&dump.dead).copied());
 
-        dump.begun = collectives.last().map_or(0, |(index, _)| index + 1);
+        dump.begun = begun[0];
         let record = |(_, entry): &(u64, Entry)| reader.recorded(entry, steps_of(&on_device, entry));
         dump.collectives = collectives.iter().map(record).collect();
         // Those that go to NCCL are recorded as they are queued, and end with the next thing that it is given.
@@ -166,7 +190,7 @@ impl Source for Context {
         };
         dump.point_to_point = of_pairs.iter().map(record).collect();
         for Unrecorded { call, enqueued, transfer } in &unrecorded {
-            let mut call = reader.unfinished(*call, *enqueued, transfer.as_ref().map(|_| enqueued.at));
+            let mut call = reader.unfinished(*call, 0, *enqueued, transfer.as_ref().map(|_| enqueued.at));
             if transfer.is_some() {
                 dump.point_to_point.push(call);
             } else {
@@ -201,7 +225,8 @@ impl Source for Context {
     }
 
     fn batch(&self, cursor: &mut Cursor, last: bool) -> Batch {
-        let news = [entries(&self.collectives, cursor[0]), entries(&self.transfers, cursor[1])];
+        let news =
+            [entries(&self.collectives, cursor[0]..u64::MAX), entries(&self.transfers, cursor[1]..u64::MAX)];
         let ([on_device, _], mut reader, now) = (self.device_calls(), Reader::new(self), Ticks::now());
         let (mut calls, mut lost, calendar) = (Vec::new(), 0, reader.calendar);
         let is_unread = |step: &OnDevice| {

@@ -33,7 +33,8 @@ stored! {
         pub count: u64,
         /// Whether the ranks' parts may differ in length.
         pub uneven: bool,
-        /// The size of its larger buffer, as nccl-tests counts it; 0 for an uneven call.
+        /// The size of its larger buffer, as nccl-tests counts it. An uneven call has this rank's, once
+        /// it has begun.
         pub bytes: u64,
         /// The reduce op.
         pub op: Option<String>,

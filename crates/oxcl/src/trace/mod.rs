@@ -88,10 +88,15 @@ impl Communicator {
     /// Its past, running and queued calls, its transfers and its statistics.
     ///
     /// Unlike [`lookup`], this also asks the CUDA driver for the latest GPU times, if no device call is unfinished.
+    /// A forked child gets only the id and the rank.
     pub fn trace(&self) -> CommunicatorState {
-        if self.dispatcher.maker.is_this_process() {
-            self.dispatcher.context.read_gpu_times_if_idle();
+        if !self.dispatcher.maker.is_this_process() {
+            // The parent's threads may hold its locks, and CUDA's memory is not mapped here.
+            let mut state = CommunicatorState::default();
+            (state.id, state.rank) = (self.id(), self.rank());
+            return state;
         }
+        self.dispatcher.context.read_gpu_times_if_idle();
         self.dispatcher.context.dump()
     }
 }

@@ -84,6 +84,37 @@ fn a_failure_is_dumped_also_by_ranks_outside_communication() {
     assert_eq!((dumps[2].communicators[0].status, dumps[2].training.step), (Status::Alive, Some(3)));
 }
 
+/// Rank 0 waits for rank 1, with no timeout near.
+fn stuck(folder: &str) {
+    let comm = Communicator::from_env().unwrap();
+    comm.barrier().unwrap();
+    if comm.rank() == 1 {
+        wait_for_go(folder);
+    }
+    comm.barrier().unwrap();
+}
+
+fn a_long_wait_is_dumped_by_every_rank_before_it_fails() {
+    let folder = Folder::new("stuck");
+    let mut job = job("stuck", 2, &folder).spawn();
+    let dumps = until("the dumps", || Some(folder.dumps()).filter(|all| all.len() == 2));
+    let [waiting, away] = [0, 1].map(|rank| &dumps[rank].communicators[0]);
+    assert_eq!((dumps[0].reason, waiting.status, away.begun), (Reason::Slow, Status::Alive, 1));
+    assert_eq!(waiting.collectives[1].state, CallState::Running);
+    assert!(waiting.transfers.iter().any(|one| (one.peer, one.waiting) == (Some(1), Waiting::Peer)));
+    std::fs::write(folder.0.join("go"), "").unwrap();
+    job.until("their end", |job| (0..2).all(|rank| job.status(rank).is_some_and(|status| status.success())));
+}
+
+fn moves(folder: &str) {
+    std::env::set_current_dir(folder).unwrap();
+    let comm = Communicator::builder().hint("trace_dir", "traces").build().unwrap();
+    let first = trace::write().unwrap();
+    std::env::set_current_dir("traces").unwrap();
+    let _later = comm.subgroup(&[0]).unwrap();
+    assert_eq!(trace::write().unwrap(), first);
+}
+
 fn joins(_: &str) {
     if std::env::var("RANK").unwrap() != "2" {
         println!("{}", Communicator::from_env().unwrap_err());
@@ -177,6 +208,15 @@ pub fn register(suite: &mut Suite) {
     suite.scenario("asks", asks);
     suite.scenario("fails", fails);
     suite.scenario("joins", joins);
+    suite.scenario("stuck", stuck);
+    suite.scenario("moves", moves);
+    suite.test(
+        "a_long_wait_is_dumped_by_every_rank_before_it_fails",
+        a_long_wait_is_dumped_by_every_rank_before_it_fails,
+    );
+    suite.test("a_relative_directory_stays_where_it_was", || {
+        _ = Job::new("moves", 1).argument(Folder::new("moves").name()).run()
+    });
     suite.scenario("waits", a_waiting_start_up_is_in_the_monitor);
     suite.scenario("streams", streams);
     suite.test("every_rank_dumps_on_request_and_at_its_end", every_rank_dumps_on_request_and_at_its_end);

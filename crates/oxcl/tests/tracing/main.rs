@@ -1,6 +1,9 @@
 //! Records, dumps, logs and profilers, with ranks as real processes.
 
 mod files;
+#[allow(dead_code)]
+#[path = "../faults/os.rs"]
+mod os;
 mod profilers;
 mod records;
 

@@ -4,13 +4,13 @@
 
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use oxcl::trace::{self, CallState, Dump, Status, Waiting};
-use oxcl::{Call, Communicator, ReduceOp, training};
+use oxcl::{Backend, Call, Communicator, ReduceOp, training};
 use oxcl_testkit::{Job, Suite};
 
-use crate::{Folder, until, wait_for_go};
+use crate::{Folder, os, until, wait_for_go};
 
 thread_local! {
     static ALLOCATIONS: Cell<u64> = const { Cell::new(0) };
@@ -38,15 +38,10 @@ static ALLOCATOR: Counting = Counting;
 fn counted(_: &str) {
     let comm = Communicator::builder().hint("name", "data").build().unwrap();
     let (mut small, mut all) = ([1.0f32; 4], vec![0u8; 600_000]);
-    let mut quiet_calls = 0;
     for step in 0..600 {
         training::set_step(step);
-        let before = ALLOCATIONS.get();
         comm.all_reduce(&mut small, ReduceOp::Max).unwrap();
-        quiet_calls += u32::from(ALLOCATIONS.get() == before);
     }
-    // The first calls allocate, and so do any that a busy machine holds up.
-    assert!(quiet_calls > 300, "{quiet_calls}");
     comm.all_gather(&vec![1u8; 300_000][..], &mut all[..]).unwrap();
     match comm.rank() {
         0 => comm.send(&all[..], 1, 7).map(drop),
@@ -93,6 +88,106 @@ fn counted(_: &str) {
     let dump = trace::dump_all();
     assert_eq!(Dump::from_json(dump.to_json().as_bytes()).unwrap(), dump);
     comm.close().unwrap();
+}
+
+/// Well past one turn of the ring. A call that a busy machine holds up is listed as slow, which does allocate.
+fn warm(_: &str) {
+    let comm = Communicator::from_env().unwrap();
+    let (mut small, mut large, mut all) = ([1.0f32; 2], [0i64; 512], vec![0u8; 8 * comm.world_size()]);
+    let mut checked = 0;
+    for step in 0..200 {
+        let (before, start) = (ALLOCATIONS.get(), Instant::now());
+        training::set_step(step);
+        comm.all_reduce(&mut small, ReduceOp::Max).unwrap();
+        comm.all_reduce(&mut large, ReduceOp::Sum).unwrap();
+        comm.all_gather(&[1u8; 8], &mut all[..]).unwrap();
+        comm.barrier().unwrap();
+        if step > 1 && start.elapsed() < Duration::from_millis(20) {
+            assert_eq!(ALLOCATIONS.get(), before, "in step {step}");
+            checked += 1;
+        }
+    }
+    assert!(checked > 0);
+}
+
+/// Rank 1 comes late to the second call.
+fn by_any_backend(backend: &str) {
+    let comm = Communicator::builder().hint("backend", backend).build().unwrap();
+    let (rank, mut sum) = (comm.rank(), [1.0f32; 4]);
+    comm.all_reduce(&mut sum, ReduceOp::Sum).unwrap();
+    // Rank 1 goes on only once rank 0 has been seen to wait.
+    std::thread::scope(|scope| {
+        if rank == 0 {
+            scope.spawn(|| {
+                let holds_up = |one: &trace::Transfer| one.seq == 1 && one.waiting == Waiting::Peer;
+                until("the wait", || comm.trace().transfers.into_iter().find(holds_up));
+                comm.send(&[0u8], 1, 0).unwrap();
+            });
+        } else {
+            comm.recv(&mut [0u8], 0, 0).unwrap();
+        }
+        comm.all_reduce(&mut sum, ReduceOp::Sum).unwrap();
+    });
+    let counts = [[1, 2], [3, 4]];
+    for scale in [1, 10] {
+        let [sent, received] =
+            [counts[rank], counts.map(|row| row[rank])].map(|row| row.map(|n| n * scale).to_vec());
+        let [input, output] = [&sent, &received].map(|parts| vec![0i32; parts.iter().sum()]);
+        comm.run(Call::all_to_all_v(input, sent, output, received)).unwrap();
+    }
+
+    let (state, larger) = (comm.trace(), [16, 28][rank]);
+    let calls: Vec<_> =
+        state.collectives.iter().map(|call| (&*call.shape.backend, call.shape.bytes)).collect();
+    assert_eq!(calls, [16, 16, larger, 10 * larger].map(|bytes| (backend, bytes)));
+    let totals: Vec<_> = state.statistics.iter().map(|all| (&*all.kind, all.count, all.bytes)).collect();
+    assert_eq!(totals[..2], [("all-reduce", 2, 32), ("all-to-all", 2, 11 * larger)]);
+    let (late, is_native) = (&state.collectives[1], backend == "native");
+    assert_eq!((late.state, late.shape.algorithm.is_some()), (CallState::Done, is_native));
+    assert_eq!(late.shape.codepath, if is_native { "ctran_cpu" } else { "baseline" });
+    assert!(rank == 1 || late.awaited == Some(1) && late.awaited_ns >= 20_000_000, "{late:?}");
+    comm.close().unwrap();
+}
+
+/// Calls pass from the queue to the ring while another thread looks.
+fn looked_at(_: &str) {
+    let comm = Communicator::from_env().unwrap();
+    std::thread::scope(|scope| {
+        let caller = scope.spawn(|| {
+            for first in (0..4000).step_by(8) {
+                let start = |count| comm.start(Call::broadcast(vec![0u8; count], 0));
+                let pending: Vec<_> = (first..first + 8).map(start).collect();
+                pending.into_iter().for_each(|call| _ = call.wait().1.unwrap());
+            }
+        });
+        while !caller.is_finished() {
+            let counts: Vec<_> = comm.trace().collectives.iter().map(|call| call.shape.count).collect();
+            assert!(counts.is_sorted_by(|one, next| one < next), "a call shows twice: {counts:?}");
+        }
+    });
+}
+
+/// The oldest communicator closes last, and one that failed closes first.
+fn many(_: &str) {
+    let world = Communicator::from_env().unwrap();
+    let failed = world.subgroup(&[0]).unwrap();
+    let ids = [world.id(), failed.id()];
+    failed.abort("for the test");
+    drop(failed);
+    (0..40).for_each(|_| drop(world.subgroup(&[0])));
+    world.close().unwrap();
+    assert_eq!(ids.map(|id| trace::lookup(id).map(|last| last.failure.is_some())), [Some(false), Some(true)]);
+    assert_eq!(trace::count(), 32);
+}
+
+fn forks(_: &str) {
+    let comm = Communicator::from_env().unwrap();
+    let _window = comm.allocate_window(8, &Default::default()).unwrap();
+    assert_eq!(trace::dump_all().buffers.len(), 1);
+    assert!(os::succeeds(os::fork(|| {
+        let (all, own) = (trace::dump_all(), comm.trace());
+        assert_eq!((all.communicators.len(), all.buffers.len(), own.id, own.begun), (0, 0, comm.id(), 0));
+    })));
 }
 
 /// Rank 1 stays away, while rank 0 has a call running, two queued and a receive posted.
@@ -190,6 +285,21 @@ pub fn register(suite: &mut Suite) {
     suite.scenario("counted", counted);
     suite.scenario("held_up", held_up);
     suite.scenario("late", late);
+    suite.scenario("warm", warm);
+    suite.scenario("by_any_backend", by_any_backend);
+    suite.scenario("looked_at", looked_at);
+    suite.scenario("many", many);
+    suite.scenario("forks", forks);
+    suite.test("a_warm_blocking_call_allocates_nothing", || {
+        (1..=2).for_each(|ranks| _ = Job::new("warm", ranks).run())
+    });
+    let by = |backend| move || _ = Job::new("by_any_backend", 2).argument(backend).run();
+    let has_gloo = || oxcl::availability(Backend::Gloo).map(drop).map_err(|error| error.to_string());
+    suite.test("native_records_waits_and_uneven_sizes", by("native"));
+    suite.test_if("gloo_records_waits_and_uneven_sizes", has_gloo, by("gloo"));
+    suite.test("no_call_shows_twice_as_its_turn_comes", || _ = Job::new("looked_at", 1).run());
+    suite.test("the_monitor_keeps_what_closed_last_or_failed", || _ = Job::new("many", 1).run());
+    suite.test("a_forked_child_sees_nothing_of_its_parent", || _ = Job::new("forks", 1).run());
     suite.test("records_statistics_and_traffic_add_up", || _ = Job::new("counted", 2).run());
     suite.test("a_stuck_call_shows_what_it_waits_for", a_stuck_call_shows_what_it_waits_for);
     suite.test("outliers_are_logged_at_a_limited_rate", || {

@@ -56,7 +56,7 @@ impl Devices {
             match &mut gpu.nccl {
                 Some(nccl) if backend == Backend::Nccl => {
                     let call = nccl.number(&transfer);
-                    self.context.record_transfer(call, oxcl_trace::Enqueued::now());
+                    self.context.record_queued_transfer(call, transfer.data);
                     // SAFETY: the caller's promise.
                     unsafe { nccl.add(Op::transfer(call, transfer.data), on, transfer.patience.timeout) };
                 }
