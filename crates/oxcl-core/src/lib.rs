@@ -7,6 +7,7 @@ mod copy;
 mod dtype;
 mod error;
 pub mod fork;
+pub mod log;
 mod named;
 mod op;
 pub mod reduce;

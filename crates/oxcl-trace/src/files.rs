@@ -237,7 +237,7 @@ impl Writer {
         if let Err(error) = &outcome
             && !std::mem::replace(&mut self.has_warned, true)
         {
-            tracing::warn!("{error}");
+            oxcl_core::warn!("{error}");
         }
         if due.is_some() {
             with_desk(|desk| (desk.answered, desk.outcome) = (asked, outcome));

@@ -142,8 +142,8 @@ impl SlowReporter {
         let line = format!("{what} [rank {} of {:?}{others}]", self.rank, state.name);
         drop(state);
         match level {
-            Level::VerySlow => tracing::warn!(target: "oxcl::slow", "{line}"),
-            _ => tracing::info!(target: "oxcl::slow", "{line}"),
+            Level::VerySlow => oxcl_core::warn!(target: "oxcl::slow", "{line}"),
+            _ => oxcl_core::info!(target: "oxcl::slow", "{line}"),
         }
     }
 

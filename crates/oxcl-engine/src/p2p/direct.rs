@@ -36,7 +36,7 @@ impl Operation {
             match unsafe { direct.lease(way, &Region::borrowed(self.transfer.data as u64, bytes, device)) } {
                 Ok(lease) => self.route = Route::Direct(Box::new(lease)),
                 Err(error) => {
-                    tracing::info!("{bytes} bytes go in chunks, for want of a registration: {error:?}")
+                    oxcl_core::info!("{bytes} bytes go in chunks, for want of a registration: {error:?}")
                 }
             }
         }

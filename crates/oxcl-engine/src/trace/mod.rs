@@ -105,7 +105,7 @@ impl Context {
         let mut subject = Subject::default();
         (subject.id, subject.name, subject.rank) = (id, self.name(), rank);
         (subject.ranks, subject.hosts) = (ranks, self.topology.hosts().len());
-        tracing::info!("rank {rank} of {ranks} has made the communicator {:?}, {id}", subject.name);
+        oxcl_core::info!("rank {rank} of {ranks} has made the communicator {:?}, {id}", subject.name);
         profile::attach(config, &subject).map(|session| self.trace.profiler.set(session));
         monitor::register(id, rank, Arc::downgrade(self) as _);
         Ok(())

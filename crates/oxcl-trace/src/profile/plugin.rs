@@ -33,8 +33,8 @@ struct Context {
 
 fn load(name: Option<&str>) -> Option<Loaded> {
     let found = Plugin::find(Kind::Profiler, name, &[4]);
-    let plugin = found.inspect_err(|error| tracing::warn!("{error}; going on without it")).ok()??;
-    tracing::info!("loaded the profiler plugin {:?} from {}", plugin.name(), plugin.path);
+    let plugin = found.inspect_err(|error| oxcl_core::warn!("{error}; going on without it")).ok()??;
+    oxcl_core::info!("loaded the profiler plugin {:?} from {}", plugin.name(), plugin.path);
     Some(Box::leak(Box::new((plugin, AtomicI32::new(0)))))
 }
 
@@ -57,7 +57,7 @@ pub(super) fn attach(config: &Config, subject: &Subject) -> Option<Box<dyn Profi
         };
         plugin.check("init", status)
     });
-    init.inspect_err(|error| tracing::warn!("{error}; {:?} is not profiled", subject.name)).ok()?;
+    init.inspect_err(|error| oxcl_core::warn!("{error}; {:?} is not profiled", subject.name)).ok()?;
     Some(Box::new(Context { table, mask, context: context.expose_provenance(), rank, _name: name }))
 }
 
