@@ -1,6 +1,8 @@
 //! A clock cheap enough to read on every call. Turning its ticks into times is left to whoever looks.
 
 use std::sync::LazyLock;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant, SystemTime};
 
 /// A moment, as the processor's cycle counter has it, or in nanoseconds where that counter is not steady.
@@ -18,6 +20,9 @@ static ORIGIN: LazyLock<Origin> = LazyLock::new(|| {
     let (cycles, (instant, time)) = together(counter::read, || (Instant::now(), SystemTime::now()));
     Origin { instant, time, cycles: counter::is_steady().then_some(cycles) }
 });
+
+/// The origin's `cycles` in one word, for calls to read. Zero until it is known, and if there is none.
+static FIRST_CYCLE: AtomicU64 = AtomicU64::new(0);
 
 #[cfg(target_arch = "x86_64")]
 #[allow(unsafe_code)]
@@ -51,12 +56,19 @@ impl Ticks {
     /// This moment. It is never zero, which records use for "not yet".
     #[inline]
     pub fn now() -> Self {
-        let origin = &*ORIGIN;
-        let ticks = match origin.cycles {
-            Some(cycles) => counter::read().saturating_sub(cycles),
-            None => origin.instant.elapsed().as_nanos() as u64,
-        };
-        Self(ticks + 1)
+        match FIRST_CYCLE.load(Relaxed) {
+            0 => Self::from_the_origin(),
+            first => Self(counter::read().saturating_sub(first) + 1),
+        }
+    }
+
+    /// For the first reading, and for all where the counter is not steady.
+    #[inline(never)]
+    fn from_the_origin() -> Self {
+        let Origin { instant, cycles, .. } = *ORIGIN;
+        let Some(first) = cycles else { return Self(instant.elapsed().as_nanos() as u64 + 1) };
+        FIRST_CYCLE.store(first, Relaxed);
+        Self(counter::read().saturating_sub(first) + 1)
     }
 
     /// In nanoseconds since 1970, as dumps have times.

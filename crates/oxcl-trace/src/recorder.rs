@@ -91,25 +91,25 @@ impl Recorder {
     }
 
     /// Records that the newest call, which was begun with `words` at `started`, has succeeded.
-    #[inline]
+    #[inline(always)]
     pub fn finish(&self, words: [u64; 3], started: Ticks) {
-        let now = Ticks::now();
-        let uneven_bytes = self.ring.end(now);
+        // Loads come first: measured, they cost more after the clock and the stores.
         let like = Some(&self.likes[home(words)]).filter(|like| like.is_for(words));
         let like = like.unwrap_or_else(|| self.find_or_learn(words));
-        let seen = like.seen.load(Relaxed);
+        let [seen, usual, bytes, place] =
+            [&like.seen, &like.usual_ticks, &like.bytes, &like.place].map(|cell| cell.load(Relaxed));
+        let (tally, least) = (self.tallies.get(place as usize), self.slow.least_ticks());
+        let now = Ticks::now();
+        tally.count(bytes | self.ring.end(now));
         like.seen.store(seen + 1, Relaxed);
-        let place = like.place.load(Relaxed) as usize;
-        let tally = self.tallies.get(place);
-        tally.count(like.bytes.load(Relaxed) | uneven_bytes);
         // A device collective has only been queued. `note_device_time` has its time.
-        if Tallies::is_for_device(place) {
+        if Tallies::is_for_device(place as usize) {
             return;
         }
-        let (took, usual) = (now.since(started), like.usual_ticks.load(Relaxed));
-        tally.time(took);
+        let took = now.since(started);
         like.usual_ticks.store(next_usual(seen, usual, took), Relaxed);
-        if took >= self.slow.least_ticks() {
+        tally.time(took);
+        if took >= least {
             self.judge(took, (seen >= WARM_UP).then_some(usual));
         }
     }

@@ -116,8 +116,9 @@ impl CallRing {
     /// Records the start of a call, and folds its signature, in its wire form, into the running hash.
     #[inline]
     pub fn begin(&self, words: [u64; 3], enqueued: Enqueued, started: Ticks) {
-        let hash = words.into_iter().fold(self.newest().hash.load(Relaxed), oxcl_core::mix);
         let index = self.begun.load(Relaxed);
+        let hash =
+            words.into_iter().fold(self.slot(index.wrapping_sub(1)).hash.load(Relaxed), oxcl_core::mix);
         let slot = self.slot(index);
         slot.version.store(0, Relaxed);
         // Pairs with the fence in `read`: whoever sees a new field also sees that the version changed.
@@ -158,8 +159,9 @@ impl CallRing {
     #[inline]
     pub(crate) fn end(&self, now: Ticks) -> u64 {
         let Slot { ended, uneven_bytes, .. } = self.newest();
+        let uneven_bytes = uneven_bytes.load(Relaxed);
         ended.store(ended.load(Relaxed) | now.0 << BACKEND_BITS, Relaxed);
-        uneven_bytes.load(Relaxed)
+        uneven_bytes
     }
 
     /// The sequence number of the newest call, for the thread that writes.

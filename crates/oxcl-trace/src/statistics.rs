@@ -52,8 +52,12 @@ impl Tally {
     #[inline]
     pub fn time(&self, took: u64) {
         bump(&self.total, took);
-        self.least.store(self.least.load(Relaxed).min(took), Relaxed);
-        self.most.store(self.most.load(Relaxed).max(took), Relaxed);
+        if took < self.least.load(Relaxed) {
+            self.least.store(took, Relaxed);
+        }
+        if took > self.most.load(Relaxed) {
+            self.most.store(took, Relaxed);
+        }
         bump(&self.buckets[bucket(took) % BUCKETS], 1);
     }
 

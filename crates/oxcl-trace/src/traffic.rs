@@ -30,6 +30,11 @@ struct Counters {
     waited: [AtomicU64; 3],
 }
 
+#[inline]
+fn add(counters: &[AtomicU64; 2], amounts: [u64; 2]) {
+    counters.iter().zip(amounts).for_each(|(counter, by)| bump(counter, by));
+}
+
 /// The counters of one set of links, by peer. One thread at a time writes them.
 #[derive(Clone)]
 pub struct Traffic(Arc<[Counters]>);
@@ -43,15 +48,13 @@ impl Traffic {
     /// Counts chunks to `peer`.
     #[inline]
     pub fn sent(&self, peer: usize, chunks: u64, bytes: u64) {
-        bump(&self.0[peer].sent[0], chunks);
-        bump(&self.0[peer].sent[1], bytes);
+        add(&self.0[peer].sent, [chunks, bytes]);
     }
 
     /// Counts chunks from `peer`.
     #[inline]
     pub fn received(&self, peer: usize, chunks: u64, bytes: u64) {
-        bump(&self.0[peer].received[0], chunks);
-        bump(&self.0[peer].received[1], bytes);
+        add(&self.0[peer].received, [chunks, bytes]);
     }
 
     /// Counts a wait for `peer`.

@@ -14,11 +14,13 @@ use oxcl_core::{lock, mix};
 use oxcl_trace::profile::Session;
 use oxcl_trace::{Enqueued, Recorder, SlowReporter, Ticks, Traffic};
 
-const CALLS: u64 = if cfg!(debug_assertions) { 2_000 } else { 500_000 };
+/// Several turns of the ring, and still so brief that few runs are interrupted.
+const CALLS: u64 = 4096;
+const RUNS: usize = if cfg!(debug_assertions) { 3 } else { 1001 };
 
-/// The median of several runs, in nanoseconds a call.
+/// The median of the runs, in nanoseconds a call.
 fn time(mut call: impl FnMut(u64)) -> f64 {
-    let mut runs = [(); 9].map(|()| {
+    let mut runs = [(); RUNS].map(|()| {
         let start = Instant::now();
         (0..CALLS).for_each(&mut call);
         start.elapsed().as_secs_f64() * 1e9 / CALLS as f64
