@@ -5,7 +5,7 @@ use std::io::Write;
 use oxcl_core::settings::parse;
 use oxcl_core::{CallKind, DataType, Transport};
 use oxcl_schedule::{Fabric, Topology};
-use oxcl_tune::{COLLECTIVES, Query};
+use oxcl_tune::{Query, collective};
 
 use crate::table::{self, Column};
 use crate::{Device, Failure, Result, count_up_to};
@@ -57,11 +57,6 @@ pub struct Args {
     /// Assume that N ranks share each core, or GPU [default N: 2]
     #[arg(long, value_name = "N", require_equals = true, value_parser = count_up_to::<MOST_RANKS>)]
     crowded: Option<Option<usize>>,
-}
-
-pub fn collective(text: &str) -> Result<CallKind, String> {
-    let kind = text.parse().ok().filter(|kind| COLLECTIVES.contains(kind));
-    kind.ok_or_else(|| format!("expected one of {}", COLLECTIVES.map(CallKind::name).join(", ")))
 }
 
 impl Situation {

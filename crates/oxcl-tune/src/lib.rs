@@ -19,5 +19,5 @@ pub use explanation::{Explanation, Reasons};
 pub use file::{COLUMNS, Row, Table};
 pub use plugin::{PluginTuner, call_of, find_plugin};
 pub use policy::{Policy, Site, size_class};
-pub use rule::{COLLECTIVES, Rule};
+pub use rule::{COLLECTIVES, Rule, collective};
 pub use tuner::{Candidate, Choice, Query, Tuner};

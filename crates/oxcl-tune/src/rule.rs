@@ -14,6 +14,12 @@ use crate::{Choice, Query};
 pub const COLLECTIVES: [CallKind; 9] =
     [AllReduce, Broadcast, Reduce, AllGather, ReduceScatter, AllToAll, Gather, Scatter, Barrier];
 
+/// The one of [`COLLECTIVES`] with this name, or what was expected.
+pub fn collective(text: &str) -> Result<CallKind, String> {
+    let kind = text.parse().ok().filter(|kind| COLLECTIVES.contains(kind));
+    kind.ok_or_else(|| format!("expected one of {}", COLLECTIVES.map(CallKind::name).join(", ")))
+}
+
 /// How to run the calls of one kind and range of sizes: an override, or a row of a tuner file.
 ///
 /// A condition that is `None` matches any call. It prints as a row of a tuner file.

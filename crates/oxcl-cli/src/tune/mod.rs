@@ -11,8 +11,8 @@ use oxcl::{Algorithm, Backend, CallKind, Communicator, DataType, Protocol, Trans
 use oxcl_core::MAX_CHANNELS;
 use oxcl_core::settings::parse;
 use oxcl_schedule::{Pattern, Topology};
+use oxcl_tune::collective;
 
-use crate::simulate::collective;
 use crate::{Device, Failure, Result, count_up_to, run};
 
 /// `auto` is `None`. The alias keeps clap from taking the flag for one that may be absent.
@@ -112,6 +112,15 @@ impl Args {
 
     /// A slip in the path should not cost the measurements.
     fn check_output(&self) -> Result {
+        let is_output = |input: &PathBuf| {
+            input.canonicalize().is_ok_and(|input| self.output.canonicalize().is_ok_and(|it| it == input))
+        };
+        if self.from.iter().any(is_output) {
+            return Err(Failure::Usage(format!(
+                "-o {} would replace the saved times",
+                self.output.display()
+            )));
+        }
         let folder = self.output.parent().filter(|folder| *folder != Path::new(""));
         if folder.is_none_or(Path::is_dir) && (self.output.is_file() || !self.output.exists()) {
             return Ok(());
@@ -136,11 +145,18 @@ impl Args {
             return Err(Failure::Exit { code: 1, message });
         }
         let file = rules::tuner_file(&timings, subject);
-        oxcl_tune::replace_file(&self.output, file.as_bytes())?;
+        // If either the file or the output cannot be written, the other still has the results.
+        let written = oxcl_tune::replace_file(&self.output, file.as_bytes());
+        let printed = self.print(&file, &timings, out);
+        written?;
+        printed
+    }
+
+    fn print(&self, file: &str, timings: &[Timing], out: &mut impl Write) -> Result {
         if !self.json {
             return Ok(write!(out, "{file}")?);
         }
-        for timing in &timings {
+        for timing in timings {
             writeln!(out, "{}", serde_json::to_string(timing).map_err(std::io::Error::from)?)?;
         }
         Ok(())

@@ -49,6 +49,12 @@ fn explain_names_what_chose_and_what_was_passed_over() {
             "passed over nccl_tuner.conf:1: the call is larger than max_bytes",
         ]
     );
+    for (call, backend) in
+        [("all-reduce", "native"), ("all-reduce --device cuda", "nccl"), ("barrier", "nccl")]
+    {
+        let mut command = within(&here, &format!("explain {call} -n 2 --bytes 8 --json"));
+        assert_eq!(objects(command.env("OXCL_BACKEND", "nccl"))[0]["backend"], backend, "{call}");
+    }
     fails(&mut within(&here, "explain barrier -n 2 --hint chanels=3"), 1, "the nearest is channels");
     fails(&mut within(&here, "explain barrier -n 2 --file absent"), 1, "absent");
 }
@@ -115,4 +121,5 @@ fn saved_times_become_rules() {
     fs::write(here.join("more"), "\n{\"op\":").unwrap();
     fails(&mut within(&here, "tune -o t.conf --from more"), 1, "more:2:");
     assert_eq!(fs::read(here.join("t.conf")).unwrap(), before);
+    fails(&mut within(&here, "tune -o ./times --from times"), 2, "would replace the saved times");
 }
