@@ -1,18 +1,12 @@
 //! The fields of one row. Each parser's error is what it expected.
 
+use oxcl_core::MAX_CHANNELS;
 use oxcl_core::settings::{lists, parse};
-use oxcl_core::{CallKind, MAX_CHANNELS};
 
 use super::{COLUMNS, REQUIRED, Row};
-use crate::{COLLECTIVES, Rule};
+use crate::{Rule, collective};
 
 const A_SIZE: &str = "expected a number of bytes, such as 65536, 64K or 1MiB";
-
-pub(super) fn collective(text: &str) -> Result<CallKind, String> {
-    let kind = text.parse().ok().filter(|kind| COLLECTIVES.contains(kind));
-    let names = || COLLECTIVES.map(|kind| kind.name().replace('-', "")).join(", ");
-    kind.ok_or_else(|| format!("expected one of {}", names()))
-}
 
 /// The digits of a number whose thousands are set apart by one kind of mark.
 fn ungrouped(text: &str) -> Option<String> {

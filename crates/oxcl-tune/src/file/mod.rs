@@ -12,8 +12,8 @@ use oxcl_core::settings::{self, Config, Source, warn_once};
 use oxcl_core::{Error, Result};
 use serde::{Deserialize, Serialize};
 
-use crate::Rule;
 use crate::disk::{decode, read_file};
+use crate::{Rule, collective};
 
 /// The names of the columns, in order.
 pub const COLUMNS: [&str; 10] = [
@@ -110,12 +110,19 @@ impl Table {
     }
 }
 
+/// What divides `line` into enough cells for a rule. Commas may also be in numbers, and tabs may be padding.
+fn delimiter(line: &str) -> Option<char> {
+    [';', ',', '\t', '|'].into_iter().find(|&it| line.matches(it).count() >= REQUIRED - 1)
+}
+
 /// A `#` that fills a later cell is kept: it may be a spreadsheet's `#N/A`.
 fn without_comment(line: &str) -> &str {
-    let Some((before, _)) = line.split_once('#') else { return line };
+    let Some((before, after)) = line.split_once('#') else { return line };
+    let starts_cell = before.ends_with(delimiter(line).unwrap_or(','));
+    let fills_cell = starts_cell && after.starts_with(|next: char| !next.is_whitespace());
     match before.trim_matches([' ', '\t', '"', ',', ';']) {
         "" => "",
-        _ if before.ends_with([',', ';', '\t']) || before.matches('"').count() % 2 == 1 => line,
+        _ if fills_cell || before.matches('"').count() % 2 == 1 => line,
         _ => before,
     }
 }
@@ -124,10 +131,7 @@ fn without_comment(line: &str) -> &str {
 fn records(text: &str) -> Result<Vec<(usize, Vec<String>)>, Mistake> {
     let lines = (1..).zip(text.lines().map(without_comment)).filter(|(_, line)| !line.trim().is_empty());
     let (numbers, lines): (Vec<usize>, Vec<_>) = lines.unzip();
-    // Commas may also be in numbers, and tabs may be padding.
-    let in_line =
-        |line: &&str| [';', ',', '\t', '|'].into_iter().find(|&it| line.matches(it).count() >= REQUIRED - 1);
-    let delimiter = lines.iter().find_map(in_line).unwrap_or(',');
+    let delimiter = lines.iter().find_map(|line| delimiter(line)).unwrap_or(',');
     let joined = lines.join("\n");
     let mut builder = csv::ReaderBuilder::new();
     let reader =
@@ -180,22 +184,31 @@ fn header(cells: &[String], notice: impl Fn(String)) -> Result<Places, String> {
     Ok(places)
 }
 
-/// Whether a line above the first rule is too unlike one to be a mistake in one.
-fn is_title(cells: &[String]) -> bool {
+fn is_header(cells: &[String]) -> bool {
+    cells.iter().filter_map(|cell| column(cell)).count() >= 3
+}
+
+/// Whether a line above the first rule is too unlike one to be a mistake in one. With no header to say where the
+/// rules begin, it must also be short.
+fn is_title(cells: &[String], header_follows: bool) -> bool {
     let text = cells.join(" ");
     let words: Vec<_> = text.split([' ', '\t', ',', ';', '|', ':']).filter(|word| !word.is_empty()).collect();
     let has_size = words.get(1).is_some_and(|word| fields::size(word).is_ok());
-    let looks_like_rule = has_size && (words.len() >= REQUIRED || fields::collective(words[0]).is_ok());
-    cells.iter().filter(|cell| !cell.is_empty()).count() < 4 && !looks_like_rule
+    let looks_like_rule = has_size && (words.len() >= REQUIRED || collective(words[0]).is_ok());
+    let filled = cells.iter().filter(|cell| !cell.is_empty()).count();
+    let names_a_call = filled > 1 && collective(&cells[0]).is_ok();
+    filled < if header_follows { REQUIRED } else { 4 } && !looks_like_rule && !names_a_call
 }
 
 fn rows(path: &str, text: &str) -> Result<Vec<Row>, Mistake> {
     let (mut rows, mut places, mut title) = (Vec::new(), None, None);
-    for (line, cells) in records(text)? {
-        if cells.iter().filter_map(|cell| column(cell)).count() >= 3 {
+    let records = records(text)?;
+    let has_header = records.iter().any(|(_, cells)| is_header(cells));
+    for (line, cells) in records {
+        if is_header(&cells) {
             let notice = |what| warn_once(format!("{path}:{line}: {what}"));
             places = Some(header(&cells, notice).map_err(|problem| (line, problem))?);
-        } else if places.is_none() && is_title(&cells) {
+        } else if places.is_none() && is_title(&cells, has_header) {
             title.get_or_insert(line);
         } else {
             let places = places.get_or_insert(std::array::from_fn(Some));

@@ -41,6 +41,11 @@ fn files_as_people_save_them_are_read_alike() {
         format!("{header}\n{}", CLEAN.replace("32", "32,,")).lines().map(reversed).collect(),
         format!("\u{feff}{}", CLEAN.replace('\n', "\r\n")),
         format!("sep=;\n{}", CLEAN.replace(',', ";").replace("65536", "65536,0")),
+        format!("Cluster A, rack 3, two hosts, March, second try\n{header}\n{CLEAN}"),
+        CLEAN.replace('\n', "\t# fast\n"),
+        CLEAN.replace('\n', "\t\t#fast\n"),
+        CLEAN.replace('\n', ",# fast, mostly\n"),
+        CLEAN.replace(',', "\t").replace('\n', "\t# fast\n"),
         CLEAN.replace('\n', "\r"),
         CLEAN.replace("65536", "6.5536E+04").replace(",0,", ",0e0,"),
         CLEAN.replace(',', "\t"),
@@ -63,7 +68,7 @@ fn files_as_people_save_them_are_read_alike() {
 fn a_mistake_is_named_by_file_line_and_field() {
     for (from, to, message) in [
         ("tree", "tre", r#"t.conf:3: algorithm is "tre": expected one of one-shot, two-shot, ring"#),
-        ("allreduce", "allredce", r#"t.conf:3: collective_type is "allredce": expected one of allreduce"#),
+        ("allreduce", "allredce", r#"t.conf:3: collective_type is "allredce": expected one of all-reduce"#),
         (",ll,", ",fast,", r#"t.conf:4: protocol is "fast": expected one of simple, ll"#),
         ("65536", "65536.5", r#"max_bytes is "65536.5": expected a number of bytes"#),
         ("65536", "64.000", "may be decimal or set thousands apart"),
@@ -77,6 +82,7 @@ fn a_mistake_is_named_by_file_line_and_field() {
         (",1\n", ",2\n", "regBuff is \"2\": expected 0, 1 or -1"),
         (",1\n", ",#N/A\n", "regBuff is \"#N/A\""),
         (",1\n", ",1,\"note\n", "t.conf:3: a quotation mark is not closed"),
+        (",0,65536,tree,simple,2,1,-1,-1,1", ",,,tree,ll", "t.conf:3: min_bytes is \"\""),
         (",", " ", "t.conf:3: collective_type is"),
         (",65536,tree,simple,2,1,-1,-1,1", "", "t.conf:3: max_bytes is missing"),
         ("allreduce", "collective,min,max,algo\nallreduce", "t.conf:3: the header has no column protocol"),
@@ -85,6 +91,8 @@ fn a_mistake_is_named_by_file_line_and_field() {
         let error = rules(format!("# tuned\r\n\n{}", CLEAN.replace(from, to))).unwrap_err();
         assert!(error.contains(message), "{error}");
     }
+    let tabbed = CLEAN.replace(",1\n", ",#N/A\n").replace(',', "\t");
+    assert!(rules(tabbed).unwrap_err().contains("regBuff is \"#N/A\""));
     let misspelt = format!("{}\n{CLEAN}", COLUMNS.join(",").replace("regBuff", "regBuf"));
     assert!(rules(misspelt).unwrap_err().ends_with("column 10 is \"regBuf\"; expected regBuff"));
 }
