@@ -31,11 +31,16 @@ pub(crate) fn ctran_hint(query: &Query) -> Option<&'static Setting<Option<Ctran>
     }
 }
 
+/// NCCL takes no host buffers. A barrier has none.
+fn suits(backend: Backend, query: &Query) -> bool {
+    backend != Backend::Nccl || query.device || query.kind == CallKind::Barrier
+}
+
 impl Policy {
     /// The backend that a hint sends this call to, and that hint. It is never `nccl` for host buffers.
     pub fn hinted_backend(&self, query: &Query) -> Option<(Backend, &'static Spec)> {
         let (config, own) = (&self.config, own_hint(query.kind));
-        if let Some(backend) = config.get(own).filter(|&backend| query.device || backend != Backend::Nccl) {
+        if let Some(backend) = config.get(own).filter(|&backend| suits(backend, query)) {
             return Some((backend, &own.spec));
         }
         match ctran_hint(query).and_then(|hint| Some((config.get(hint)?, hint))) {
@@ -49,6 +54,9 @@ impl Policy {
     pub(crate) fn backend(&self, query: &Query, needs_native: bool) -> (Option<Backend>, String) {
         let set = self.config.get(&settings::BACKEND).map(|backend| (backend, &settings::BACKEND.spec));
         let (backend, why) = match self.hinted_backend(query).or(set) {
+            Some((backend, _)) if !suits(backend, query) => {
+                (Some(Backend::Native), "nccl takes no host buffers")
+            }
             Some((backend, spec)) => return (Some(backend), self.config.describe(spec)),
             None if !query.device => (Some(Backend::Native), "the default for host buffers"),
             None if needs_native => (Some(Backend::Native), "only native can follow the choices below"),

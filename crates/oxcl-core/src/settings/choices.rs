@@ -86,7 +86,7 @@ settings! { CHOICES:
     shared GATHER_BACKEND: Option<Backend> = parse::auto_or, "backend.gather", [], "auto";
     /// Likewise for scatters.
     shared SCATTER_BACKEND: Option<Backend> = parse::auto_or, "backend.scatter", [], "auto";
-    /// Likewise for barriers, which have no device buffers.
+    /// Likewise for barriers. With `nccl`, a barrier sums one byte on the GPU.
     shared BARRIER_BACKEND: Option<Backend> = parse::auto_or, "backend.barrier", [], "auto";
     /// Likewise for sends and receives.
     shared SEND_RECV_BACKEND: Option<Backend> = parse::auto_or, "backend.send-recv", [], "auto";

@@ -49,6 +49,11 @@ fn what_leaves_nccl(_: &str) {
     }
     comm.set_override(Rule::new(CallKind::AllReduce, ..=16).algorithm(Algorithm::Tree)).unwrap();
     assert_eq!([4, 5].map(|count| sum(&comm, count).backend), [Backend::Native, Backend::Nccl]);
+    for backend in [Backend::Native, Backend::Nccl, Backend::Native] {
+        comm.set_hint("backend.barrier", backend.name()).unwrap();
+        comm.barrier().unwrap();
+        assert_eq!(comm.recent_calls().last().unwrap().call.backend, backend);
+    }
     comm.close().unwrap();
 }
 

@@ -137,10 +137,39 @@ fn backend_hints(comm: &Communicator) {
     assert_eq!(last(comm).backend, Backend::Native);
 }
 
+/// Has rank 0 send rank 1 enough for Gloo to carry, and says by which backend.
+fn exchange(comm: &Communicator) -> Backend {
+    let (peer, mut data) = (1 - comm.rank(), vec![comm.rank() as u8; 20_000]);
+    if peer == 1 { comm.send(&data, peer, 0) } else { comm.recv(&mut data, peer, 0).map(drop) }.unwrap();
+    assert!(data.iter().all(|&it| it == 0));
+    let is_transfer = |call: &oxcl::Signature| matches!(call.kind, CallKind::Send | CallKind::Recv);
+    comm.recent_calls().iter().map(|record| record.call).rfind(is_transfer).unwrap().backend
+}
+
 fn gloo_for_one_kind(comm: &Communicator) {
     assert_eq!(sum(comm, 64).backend, Backend::Native);
     comm.set_hint("backend.all-reduce", "gloo").unwrap();
     assert_eq!([sum(comm, 64).backend, gathering(comm).backend], [Backend::Gloo, Backend::Native]);
+
+    let exchanged_by = |hints: &[(&str, &str)]| {
+        comm.clear_hints().unwrap();
+        hints.iter().for_each(|(key, value)| comm.set_hint(key, value).unwrap());
+        exchange(comm)
+    };
+    assert_eq!(exchanged_by(&[("backend.send-recv", "gloo")]), Backend::Gloo);
+    assert_eq!(exchanged_by(&[]), Backend::Native);
+    assert_eq!(exchanged_by(&[("backend.send-recv", "nccl")]), Backend::Native);
+    comm.barrier().unwrap();
+}
+
+/// The variable names `gloo`.
+fn ctran_for_sends(_: &str) {
+    let comm = Communicator::from_env().unwrap();
+    for (value, backend) in [("orig", Backend::Gloo), ("ctran", Backend::Native)] {
+        comm.set_hint("algo_sendrecv", value).unwrap();
+        assert_eq!((sum(&comm, 64).backend, exchange(&comm)), (Backend::Gloo, backend));
+    }
+    comm.close().unwrap();
 }
 
 fn sockets() -> usize {
@@ -184,6 +213,10 @@ pub fn register(suite: &mut Suite) {
     suite.scenario("gloo_for_one_kind", |_| gloo_for_one_kind(&Communicator::from_env().unwrap()));
     let has_gloo = || oxcl::availability(Backend::Gloo).map(drop).map_err(|error| error.to_string());
     suite.test_if("a_hint_sends_one_kind_to_gloo", has_gloo, || _ = Job::new("gloo_for_one_kind", 2).run());
+    suite.scenario("ctran_for_sends", ctran_for_sends);
+    suite.test_if("a_hint_takes_sends_from_gloo", has_gloo, || {
+        Job::new("ctran_for_sends", 2).env("OXCL_BACKEND", "gloo").run();
+    });
 
     suite.scenario("precedence", precedence);
     suite.test("the_order_of_precedence_holds", || {
