@@ -7,6 +7,7 @@ use std::io::{self, Write};
 use oxcl_core::settings::{self, Config, Hints};
 use oxcl_core::{Algorithm, Backend, reduce};
 use oxcl_cuda::Device;
+use oxcl_nccl_sys::plugin::{Kind, Plugin};
 
 use crate::Result;
 
@@ -26,7 +27,9 @@ pub fn report(out: &mut impl Write) -> Result {
         "algorithms",
         [Algorithm::ALL.iter().map(|each| each.name()).collect::<Vec<_>>().join(", ")],
     )?;
-    section(out, "settings", changed_settings(&Config::capture(&Hints::default())?))?;
+    let config = Config::capture(&Hints::default())?;
+    section(out, "plugins", plugins(&config))?;
+    section(out, "settings", changed_settings(&config))?;
     Ok(())
 }
 
@@ -63,6 +66,20 @@ fn backends() -> impl Iterator<Item = String> {
     Backend::ALL.iter().map(|&backend| match oxcl::availability(backend) {
         Ok(how) => format!("{backend}: available: {how}"),
         Err(error) => format!("{backend}: {error}"),
+    })
+}
+
+fn plugins(config: &Config) -> [String; 3] {
+    let name =
+        |plugin: Option<Plugin>| plugin.map(|it| format!("{} from {} (v{})", it.name(), it.path, it.version));
+    let profiler = Plugin::find(Kind::Profiler, config.get(&settings::PROFILER_PLUGIN).as_deref(), &[4]);
+    [
+        (Kind::Net, oxcl_transport::describe_net_plugin(config)),
+        (Kind::Tuner, oxcl_tune::find_plugin(config).map(name).map_err(|error| error.to_string())),
+        (Kind::Profiler, profiler.map(name).map_err(|error| error.to_string())),
+    ]
+    .map(|(kind, found)| {
+        format!("{kind}: {}", found.transpose().map_or("none".into(), |it| it.unwrap_or_else(|why| why)))
     })
 }
 

@@ -106,9 +106,9 @@ impl Device {
         Ok(open.entry(ordinal).or_insert(Box::leak(Box::new(device))))
     }
 
-    /// The GPU of the calling thread's current context, if it has one.
+    /// The GPU of the calling thread's current context, if it has one. Asking does not initialise CUDA.
     pub fn in_use() -> Result<Option<&'static Self>> {
-        let (driver, mut ordinal) = (Driver::get()?, 0);
+        let (driver, mut ordinal) = (Driver::loaded()?, 0);
         // SAFETY: `ordinal` is a valid place for the answer.
         let status = unsafe { (driver.cuCtxGetDevice)(&mut ordinal) };
         (status == 0).then(|| Self::open(ordinal as usize)).transpose()

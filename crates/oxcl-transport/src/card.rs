@@ -20,6 +20,8 @@ pub struct Card {
     port: u16,
     addresses: Vec<IpAddr>,
     pub(crate) net: Option<Offer>,
+    /// Why it lacks the net plugin that its settings ask for. Only the cards show whether the job needs one.
+    pub(crate) net_problem: Option<String>,
 }
 
 impl Card {
@@ -98,7 +100,8 @@ impl Listener {
         }
         let local_name = u128::from_ne_bytes(os::random()?);
         let local = Socket::listen(&Address::Local(local_name)).map_err(refused)?;
-        let plugin = Network::choose(config, !loopback_only || config.get(&settings::HOST_ID).is_some())?;
+        let chosen = Network::choose(config, !loopback_only || config.get(&settings::HOST_ID).is_some());
+        let (net_problem, plugin) = (chosen.as_ref().err().cloned(), chosen.unwrap_or(None));
         let network = os::network_id();
         let card = Card {
             kernel: digest([os::kernel_id().as_bytes()]),
@@ -110,6 +113,7 @@ impl Listener {
             port: tcp.port().map_err(refused)?,
             addresses,
             net: plugin.as_ref().map(Network::offer),
+            net_problem,
         };
         Ok(Self { sockets: [local, tcp], plugin, card })
     }

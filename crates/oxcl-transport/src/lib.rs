@@ -23,7 +23,7 @@ pub use links::{Links, sleep};
 pub use os::{Doorbell, Mapping, Socket, host_name, random};
 pub use pace::Arrivals;
 pub use peers::{Lane, Peers, Port};
-pub use plugin::{Direct, Lease, Progress, Region, Way};
+pub use plugin::{Direct, Lease, Progress, Region, Way, describe_net_plugin};
 pub use shm::LOW_LATENCY_PAYLOAD;
 pub use switchboard::Connection;
 

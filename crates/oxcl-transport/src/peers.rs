@@ -224,6 +224,11 @@ impl Peers {
         self.0.job.fabric.as_ref().is_some_and(|fabric| fabric.unpacks())
     }
 
+    /// Has the job's net plugin, if it has one, connect in this GPU's context. The first GPU stays.
+    pub fn use_gpu(&self, gpu: &'static oxcl_cuda::Device) {
+        self.0.job.fabric.iter().for_each(|fabric| fabric.use_gpu(Some(gpu)));
+    }
+
     /// Whether `rank` runs where the job has more ranks than cores.
     pub fn is_crowded(&self, rank: usize) -> bool {
         self.0.job.crowded[&self.card(rank).kernel]
@@ -270,6 +275,7 @@ impl Port {
         let Group { job, members, rank, shared_payload, .. } = &*self.peers.0;
         let routes = self.peers.card(*rank).routes_to(self.peers.card(peer), job.transport);
         let buffer_bytes = shared_payload.filter(|_| !self.lane.is_plain_socket());
+        job.fabric.iter().for_each(|fabric| fabric.use_gpu(None));
         job.switchboard.dial(self.line(), members[peer], routes, buffer_bytes);
     }
 

@@ -10,6 +10,8 @@
 //! | `stray-source`, `stray-target` | Moves the first page of each unpack row out of its buffer |
 //! | `no-leases` | Refuses to register memory for direct transfers |
 //! | `slow` | Holds back the end of each full slice that it sends |
+//! | `few-connections` | Allows 4 connections |
+//! | `keeps-open` | Refuses to close a connection that has requests open |
 //! | `never-connect` | Asks for ever to be tried again |
 //! | `fail-init`, `fail-connect`, `fail-isend` | That function logs a warning and fails |
 //!
@@ -24,6 +26,8 @@ use std::ffi::{CStr, c_char, c_int};
 use std::ops::Range;
 use std::sync::{LazyLock, Mutex, MutexGuard, OnceLock};
 
+use oxcl_cuda::Device;
+use oxcl_cuda::placement::{Extent, is_on_device};
 use oxcl_nccl_sys::Status;
 use oxcl_nccl_sys::net::{self, CommConfig, DeviceHandle, Fused, Handle, Object, Properties, Table, unpack};
 use oxcl_nccl_sys::plugin::{Kind, Level, Logger, Plugin};
@@ -48,7 +52,7 @@ pub static PLUGIN: Table = Table {
     close_send: Some(close::<true>),
     close_recv: Some(close::<false>),
     close_listen: Some(close_listen),
-    get_device_mr: None,
+    get_device_mr: Some(get_device_mr),
     irecv_consumed: Some(requests::irecv_consumed),
     make_v_device: Some(make_v_device),
 };
@@ -69,6 +73,8 @@ struct Registration {
     connection: Object,
     range: Range<usize>,
     inner: Object,
+    /// The driver's number for the allocation, if it is device memory.
+    allocation: Option<u64>,
     /// Whether it is device memory that this plugin, and not the inner one, deals with.
     shadowed: bool,
 }
@@ -124,6 +130,10 @@ unsafe fn fails(function: &CStr) -> bool {
     fails
 }
 
+fn has_context() -> bool {
+    Device::in_use().is_ok_and(|gpu| gpu.is_some())
+}
+
 unsafe extern "C" fn init(logger: Option<Logger>, profiler: Option<net::ProfilerCallback>) -> Status {
     assert!(LOGGER.set(logger.unwrap()).is_ok() && profiler.is_some(), "init runs once, with both callbacks");
     if fails(c"init") { Status::SYSTEM_ERROR } else { INNER.init.unwrap()(logger, profiler) }
@@ -139,6 +149,9 @@ unsafe extern "C" fn get_properties(device: c_int, out: *mut Properties) -> Stat
     out.pci_path = [c"/pci/0000:3b:00.0", c"/pci/0000:3b:00.1", c""][device as usize].as_ptr();
     if out.net_device_type == net::DEVICE_HOST {
         (out.max_recvs, out.max_p2p_bytes) = (MOST_GROUPED as c_int, LONGEST);
+    }
+    if *MODE == "few-connections" {
+        out.max_comms = 4;
     }
     if *MODE == "gpu" {
         out.ptr_support |= net::PTR_CUDA | net::PTR_DMABUF;
@@ -187,6 +200,9 @@ unsafe extern "C" fn accept(listener: Object, out: *mut Object, gpu: *mut *mut D
     let tries = state.listeners.get_mut(&listener).expect("accept needs an open listener");
     (*tries, *out) = (*tries + 1, Object::default());
     let status = if *tries < 3 { Status::SUCCESS } else { INNER.accept.unwrap()(listener, out, gpu) };
+    if !(*out).is_null() && has_context() {
+        state.count("accepted in a context");
+    }
     if let Some(gpu) = (*gpu).as_ref().filter(|_| !(*out).is_null()) {
         state.queues.insert(*out, *gpu.handle.cast());
     }
@@ -209,7 +225,15 @@ unsafe extern "C" fn register(
 ) -> Status {
     let (mut state, mut inner) = (state(), Object::default());
     let on_device = kind == net::PTR_CUDA;
-    assert_eq!(on_device, oxcl_cuda::placement::is_on_device(data as u64), "the kind of memory is wrong");
+    // The ends of a DMA-BUF may lie outside the buffer.
+    let middle = data.addr() + bytes / 2;
+    assert_eq!(on_device, is_on_device(middle as u64), "the kind of memory is wrong");
+    assert!(!on_device || has_context(), "device memory is registered in its context");
+    let allocation = Extent::around(middle as u64).filter(|_| on_device).map(|extent| extent.id);
+    let is_stale = |known: &Registration| {
+        known.range.contains(&middle) && known.allocation.is_some_and(|id| Some(id) != allocation)
+    };
+    assert!(!state.registrations.values().any(is_stale), "freed memory is still registered at this address");
     if *MODE == "no-leases" && state.registrations.values().any(|known| known.connection == connection) {
         state.count("refused registrations");
         return Status::SYSTEM_ERROR;
@@ -224,9 +248,10 @@ unsafe extern "C" fn register(
     );
     state.count(if on_device { "device registrations" } else { "host registrations" });
     *out = state.number();
-    state
-        .registrations
-        .insert(*out, Registration { connection, range: data.addr()..data.addr() + bytes, inner, shadowed });
+    state.registrations.insert(
+        *out,
+        Registration { connection, range: data.addr()..data.addr() + bytes, inner, allocation, shadowed },
+    );
     status
 }
 
@@ -240,10 +265,19 @@ unsafe extern "C" fn register_dma_buf(
     out: *mut Object,
 ) -> Status {
     assert!(*MODE == "gpu" && kind == net::PTR_CUDA, "DMA-BUF was not offered for this");
-    assert!((data as u64 - offset).is_multiple_of(4096), "a DMA-BUF starts at a page");
+    assert!((data.addr() | bytes).is_multiple_of(4096) && offset == 0, "a DMA-BUF is whole pages");
     assert!(std::fs::read_link(format!("/proc/self/fd/{descriptor}")).is_ok(), "the DMA-BUF is not open");
     state().count("DMA-BUFs");
     register(connection, data, bytes, kind, out)
+}
+
+unsafe extern "C" fn get_device_mr(connection: Object, registration: Object, out: *mut Object) -> Status {
+    let mut state = state();
+    assert!(state.queues.contains_key(&connection), "the connection has no side on the GPU");
+    assert_eq!(state.registrations[&registration].connection, connection);
+    state.count("device handles");
+    *out = registration;
+    Status::SUCCESS
 }
 
 unsafe extern "C" fn deregister(connection: Object, registration: Object) -> Status {
@@ -260,6 +294,10 @@ unsafe extern "C" fn close<const SENDS: bool>(connection: Object) -> Status {
         state.registrations.values().all(|known| known.connection != connection),
         "memory is still registered"
     );
+    if *MODE == "keeps-open" && state.requests.values().any(|request| request.connection == connection) {
+        state.count("connections kept open");
+        return Status::INTERNAL_ERROR;
+    }
     state.count("closed connections");
     let status =
         if SENDS { INNER.close_send.unwrap()(connection) } else { INNER.close_recv.unwrap()(connection) };

@@ -2,12 +2,13 @@
 
 use std::ffi::c_int;
 use std::ptr::null_mut;
+use std::sync::{Mutex, MutexGuard};
 
 use oxcl_cuda::{Device, OwnedStream};
 use oxcl_nccl_sys::Status;
 use oxcl_nccl_sys::net::{MOST_REQUESTS, OPTIONAL_COMPLETION, Object, unpack};
 
-use crate::{INNER, MODE, MOST_GROUPED, State, fails, state};
+use crate::{INNER, MODE, MOST_GROUPED, State, fails, has_context, state};
 
 #[derive(Default)]
 pub struct Request {
@@ -27,6 +28,11 @@ pub struct Request {
     /// It does not end before the host has made this many tests in all.
     due: u64,
     row: Option<usize>,
+}
+
+fn alone() -> MutexGuard<'static, ()> {
+    static INSIDE: Mutex<()> = Mutex::new(());
+    INSIDE.try_lock().expect("one thread at a time deals with requests")
 }
 
 unsafe fn copy(into: *mut u8, from: *const u8, bytes: usize, device_address: *mut u8) {
@@ -86,6 +92,7 @@ pub unsafe extern "C" fn isend(
     parent: Object,
     out: *mut Object,
 ) -> Status {
+    let _alone = alone();
     let (mut state, mut request) = (state(), Request { connection, ..Request::default() });
     *out = null_mut();
     if fails(c"isend") {
@@ -119,6 +126,7 @@ pub unsafe extern "C" fn irecv(
     parents: *mut Object,
     out: *mut Object,
 ) -> Status {
+    let _alone = alone();
     let (mut state, early) = (state(), *out == OPTIONAL_COMPLETION);
     assert!((*out).is_null() || early && count == 1, "a request must start as 0 or 1");
     assert!((1..=MOST_GROUPED).contains(&(count as usize)), "a receive has more buffers than maxRecvs");
@@ -152,6 +160,8 @@ pub unsafe extern "C" fn iflush(
     _registrations: *mut Object,
     out: *mut Object,
 ) -> Status {
+    let _alone = alone();
+    assert!(has_context(), "a flush may call the driver");
     let mut state = state();
     let is_it = |request: &&mut Request| {
         request.ended && request.shadows.first().is_some_and(|first| first.0 == *data)
@@ -166,6 +176,7 @@ pub unsafe extern "C" fn iflush(
 }
 
 pub unsafe extern "C" fn test(number: Object, done: *mut c_int, lens: *mut c_int) -> Status {
+    let _alone = alone();
     let state = &mut *state();
     let now = state.count("tests");
     state.catch_up();
@@ -201,6 +212,7 @@ pub unsafe extern "C" fn test(number: Object, done: *mut c_int, lens: *mut c_int
 }
 
 pub unsafe extern "C" fn irecv_consumed(connection: Object, count: c_int, number: Object) -> Status {
+    let _alone = alone();
     let mut state = state();
     state.count("consumed receives");
     let request = state.requests.get_mut(&number).filter(|request| request.ended && !request.consumed);

@@ -7,6 +7,8 @@ fn doctor_says_what_is_missing_and_hides_the_secret() {
     let mut command = oxcl("doctor");
     command.envs([
         ("OXCL_NCCL_LIBRARY", "no-such-library"),
+        ("NCCL_NET_PLUGIN", "absent"),
+        ("OXCL_PROFILER_PLUGIN", "absent"),
         ("OXCL_SECRET", "swordfish"),
         ("OXCL_TIMEUOT", "5"),
     ]);
@@ -18,6 +20,13 @@ fn doctor_says_what_is_missing_and_hides_the_secret() {
         assert!(report.contains(expected), "{expected} is not in\n{report}");
     }
     assert!(report.lines().any(|line| line.contains("nccl: ") && line.contains("is not available: ")));
+    for expected in [
+        "net: the net plugin absent is missing",
+        "tuner: none",
+        "profiler: the profiler plugin absent is missing",
+    ] {
+        assert!(report.contains(expected), "{expected} is not in\n{report}");
+    }
     assert!(!report.contains("swordfish"));
     assert_eq!(ended.stderr, "oxcl: warning: OXCL_TIMEUOT is not a setting; the nearest is OXCL_TIMEOUT");
 }

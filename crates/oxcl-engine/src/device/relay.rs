@@ -152,6 +152,7 @@ impl Relay {
         bytes: usize,
         timeout: Duration,
     ) -> Self {
+        context.peers.use_gpu(device);
         Self { context, device, address, bytes, timeout, lane: None, fetched: 0 }
     }
 

@@ -299,6 +299,7 @@ impl StagedPath {
         let exchanging = Arc::new(Exchanging(AtomicBool::new(false)));
         timeline.watch(exchanging.clone());
         let (context, board) = (timeline.context().clone(), timeline.board().clone());
+        context.peers.use_gpu(timeline.device());
         let unpacker = exchanger.follows_schedules().then(|| Unpacker::new(timeline, &memory));
         let (unpacker, mover) = unpacker.transpose()?.flatten().unzip();
         let proxy = Proxy { context, exchanger, mover, memory: memory.clone(), board, exchanging };

@@ -3,7 +3,7 @@
 use std::ffi::c_int;
 use std::ptr::{self, NonNull};
 
-use oxcl_core::Error;
+use oxcl_core::{Error, lock};
 use oxcl_nccl_sys::net::{self, CommConfig, DeviceHandle, Object, unpack};
 use oxcl_nccl_sys::plugin;
 use oxcl_trace::profile::net_parent;
@@ -137,6 +137,7 @@ impl Comm {
     /// The bytes stay valid and unchanged until the request ends or the connection drops.
     pub unsafe fn send(&mut self, part: Part) -> Result<Option<Request>, LinkError> {
         let (Part { address, len, tag, key }, mut request) = (part, Object::default());
+        let _turn = lock(&self.nic.net.turn);
         // SAFETY: the caller's promise.
         unsafe {
             call!(
@@ -163,6 +164,7 @@ impl Comm {
         let (mut parents, count) = ([net_parent(); MOST_GROUPED], parts.len() as c_int);
         let (data, lens, tags) = (data.as_mut_ptr(), lens.as_mut_ptr(), tags.as_mut_ptr());
         let (keys, parents) = (keys.as_mut_ptr(), parents.as_mut_ptr());
+        let _turn = lock(&self.nic.net.turn);
         // SAFETY: each array has `count` entries, and the caller vouches for the buffers.
         unsafe {
             call!(self.nic.net, irecv(self.raw, count, data, lens, tags, keys, parents, &mut request))
@@ -177,6 +179,7 @@ impl Comm {
             (column(parts, |part| part.address as *mut u8), column(parts, |part| part.key.0));
         let (mut lens, mut request) = (column(parts, |part| part.len as c_int), Object::default());
         let (count, data, lens) = (parts.len() as c_int, data.as_mut_ptr(), lens.as_mut_ptr());
+        let _turn = lock(&self.nic.net.turn);
         // SAFETY: each array has `count` entries, which describe registered memory.
         unsafe { call!(self.nic.net, iflush(self.raw, count, data, lens, keys.as_mut_ptr(), &mut request)) }?;
         Ok(NonNull::new(request).map(Request))
@@ -188,6 +191,7 @@ impl Comm {
     /// The request is this connection's, and has not been seen to end.
     pub unsafe fn test(&mut self, request: Request) -> Result<Option<[usize; MOST_GROUPED]>, LinkError> {
         let (mut done, mut lens) = (0, [0; MOST_GROUPED]);
+        let _turn = lock(&self.nic.net.turn);
         // SAFETY: the caller's promise, and no request has more buffers than `lens` has room for.
         unsafe { call!(self.nic.net, test(request.0.as_ptr(), &mut done, lens.as_mut_ptr())) }?;
         Ok((done != 0).then(|| lens.map(|len| len as usize)))
@@ -199,20 +203,26 @@ impl Comm {
     /// The receive is this connection's and has ended, and this is said once.
     pub unsafe fn consume(&mut self, request: Request, count: usize) -> Result<(), LinkError> {
         if self.nic.net.table.irecv_consumed.is_some() {
+            let _turn = lock(&self.nic.net.turn);
             // SAFETY: the caller's promise.
             unsafe { call!(self.nic.net, irecv_consumed(self.raw, count as c_int, request.0.as_ptr())) }?;
         }
         Ok(())
     }
+
+    /// Closes it, unless that was tried before. False if the plugin refuses, as some do while requests are open.
+    pub fn close(&mut self) -> bool {
+        self.registry = Registry::default();
+        let (net, raw) = (self.nic.net, std::mem::take(&mut self.raw));
+        // SAFETY: the connection is open, and is forgotten here.
+        raw.is_null()
+            || unsafe { if self.sends { call!(net, close_send(raw)) } else { call!(net, close_recv(raw)) } }
+                .is_ok()
+    }
 }
 
 impl Drop for Comm {
     fn drop(&mut self) {
-        self.deregister_all();
-        let net = self.nic.net;
-        // SAFETY: the connection is open.
-        _ = unsafe {
-            if self.sends { call!(net, close_send(self.raw)) } else { call!(net, close_recv(self.raw)) }
-        };
+        self.close();
     }
 }

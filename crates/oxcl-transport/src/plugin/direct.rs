@@ -28,7 +28,7 @@ pub(super) struct Transfer {
     number: u64,
     header: Header,
     hold: Hold,
-    on_device: bool,
+    device: Option<&'static Device>,
     address: u64,
     bytes: usize,
     /// How much the plugin has been given, and how much it has finished with.
@@ -121,13 +121,19 @@ impl Channel {
     ///
     /// # Safety
     /// `range` lies within `hold`, and is the plugin's until the transfer has ended or the channel drops.
-    pub unsafe fn start(&mut self, header: Header, hold: Hold, on_device: bool, range: Range<u64>) -> u64 {
+    pub unsafe fn start(
+        &mut self,
+        header: Header,
+        hold: Hold,
+        device: Option<&'static Device>,
+        range: Range<u64>,
+    ) -> u64 {
         self.started += 1;
         self.transfers.push_back(Transfer {
             number: self.started,
             header,
             hold,
-            on_device,
+            device,
             address: range.start,
             bytes: (range.end - range.start) as usize,
             posted: 0,
@@ -254,7 +260,7 @@ impl Channel {
     fn post_slices(&mut self, at: usize, moved: &mut bool) -> Result<(), LinkError> {
         let held: usize = self.transfers.iter().map(|transfer| transfer.landed.len()).sum();
         let (transfer, comm) = (&mut self.transfers[at], &mut self.slots.comm);
-        let mut queue = self.queue.as_mut().filter(|_| transfer.on_device);
+        let mut queue = self.queue.as_mut().filter(|_| transfer.device.is_some());
         // A row of the unpack queue describes one buffer.
         let most = if queue.is_some() { 1 } else { comm.nic.most_grouped.min(MOST_GROUPED) };
         while self.open.len() + held < RECEIVES && transfer.posted < transfer.bytes {
@@ -273,7 +279,7 @@ impl Channel {
     /// Takes the oldest receive of slices one step further, if it can.
     fn end_oldest(&mut self, at: usize) -> Result<bool, LinkError> {
         let (transfer, comm) = (&mut self.transfers[at], &mut self.slots.comm);
-        let queue = self.queue.filter(|_| transfer.on_device);
+        let queue = self.queue.filter(|_| transfer.device.is_some());
         let Some(Open { request, parts, flush, head }) = self.open.front_mut() else { return Ok(false) };
         // SAFETY: a flush takes the place of its receive as that ends, and leaves the queue at its own end.
         let Some(lens) = (unsafe { comm.test(flush.unwrap_or(*request)) })? else { return Ok(false) };
@@ -281,7 +287,9 @@ impl Channel {
             if parts.iter().zip(lens).any(|(part, len)| part.len != len) {
                 return Err(LinkError::Malformed("a slice of the wrong length"));
             }
-            if transfer.on_device && (queue.is_none() || comm.nic.always_flushes) {
+            if let Some(device) = transfer.device.filter(|_| queue.is_none() || comm.nic.always_flushes) {
+                // Some plugins flush by a call to the driver.
+                let _current = device.enter()?;
                 *flush = comm.flush(parts)?;
             }
             if flush.is_some() {

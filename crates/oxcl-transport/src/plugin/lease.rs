@@ -101,10 +101,10 @@ impl Lease {
     pub unsafe fn start(&mut self, header: Header, bytes: Range<usize>) {
         let range = self.region.range.start + bytes.start as u64..self.region.range.start + bytes.end as u64;
         assert!(self.number.is_none() && range.start <= range.end && range.end <= self.region.range.end);
-        let (mut state, on_device) = (self.link.attend(), self.region.device.is_some());
+        let (mut state, device) = (self.link.attend(), self.region.device);
         // SAFETY: the caller's promise, and the range lies in the region.
         self.number =
-            state.channel(self.way).map(|way| unsafe { way.start(header, self.hold, on_device, range) });
+            state.channel(self.way).map(|way| unsafe { way.start(header, self.hold, device, range) });
     }
 
     /// Drives the link, and says how far the transfer is.

@@ -5,7 +5,7 @@ use std::ffi::c_int;
 use std::sync::Mutex;
 
 use oxcl_core::settings::{self, Config};
-use oxcl_core::{Error, Result, Transport, lock};
+use oxcl_core::{Transport, lock};
 use oxcl_nccl_sys::net::{self, Fused, Properties, Table, unpack};
 use oxcl_nccl_sys::plugin::{self, Kind, Plugin, Problem};
 use serde::{Deserialize, Serialize};
@@ -36,6 +36,11 @@ pub(super) struct Net {
     cards: Vec<Option<String>>,
     /// The virtual devices made so far, by their members.
     fused: Mutex<BTreeMap<Vec<c_int>, c_int>>,
+    /// How many connections each device has, or is making.
+    connections: Mutex<BTreeMap<c_int, usize>>,
+    /// Held for each call about a request. NCCL makes those from one thread, so a plugin may share unlocked
+    /// state, such as a completion queue, among its connections.
+    pub turn: Mutex<()>,
 }
 
 /// One device of a plugin, real or fused.
@@ -49,7 +54,32 @@ pub(super) struct Nic {
     pub always_flushes: bool,
     /// The buffers of one receive.
     pub most_grouped: usize,
+    most_connections: usize,
     longest: usize,
+}
+
+/// Some of the connections that a device allows, until the drop.
+pub(super) struct Seats(Nic, usize);
+
+impl Nic {
+    pub fn reserve(self, count: usize) -> Result<Seats, plugin::Error> {
+        let (mut connections, Self { number, most_connections: most, .. }) =
+            (lock(&self.net.connections), self);
+        let taken = connections.entry(number).or_default();
+        if *taken + count > most {
+            let how =
+                format!("device {number} allows {most} connections (maxComms), and this rank needs more");
+            return Err(self.net.plugin.failing(how));
+        }
+        *taken += count;
+        Ok(Seats(self, count))
+    }
+}
+
+impl Drop for Seats {
+    fn drop(&mut self) {
+        lock(&self.0.net.connections).entry(self.0.number).and_modify(|taken| *taken -= self.1);
+    }
 }
 
 /// What a rank tells the others about its plugin.
@@ -71,8 +101,8 @@ impl Net {
         // SAFETY: the plugin was loaded for this version of the table.
         let table = unsafe { plugin.table::<Table>() };
         let init = || {
-            let mut net =
-                Self { name: String::new(), plugin, table, cards: Vec::new(), fused: Mutex::default() };
+            let (name, cards, fused, connections, turn) = Default::default();
+            let mut net = Self { plugin, table, name, cards, fused, connections, turn };
             let mut count = 0;
             // SAFETY: both callbacks have NCCL's types, and `count` is a valid place for the answer.
             unsafe {
@@ -131,6 +161,7 @@ impl Net {
             unpacks: takes_device_memory && has.net_device_type == net::DEVICE_UNPACK,
             always_flushes: has.force_flush != 0,
             most_grouped: has.max_recvs.max(1) as usize,
+            most_connections: if has.max_comms > 0 { has.max_comms as usize } else { usize::MAX },
             longest: has.max_p2p_bytes,
         })
     }
@@ -165,9 +196,26 @@ impl Net {
     }
 }
 
+/// Starts the net plugin that `config` chooses for a job on several hosts, and says in words what it offers.
+pub fn describe_net_plugin(config: &Config) -> Result<Option<String>, String> {
+    let describe = |Network(nics): Network| {
+        let Nic { net, takes_device_memory, takes_dma_buf, unpacks, .. } = nics[0];
+        let abilities = [
+            (true, "host memory"),
+            (takes_device_memory, "GPU memory"),
+            (takes_dma_buf, "DMA-BUF"),
+            (unpacks, "unpack"),
+        ];
+        let abilities: Vec<_> = abilities.into_iter().filter_map(|(has, what)| has.then_some(what)).collect();
+        format!("{} from {}; devices: {}; {}", net.name, net.plugin.path, nics.len(), abilities.join(", "))
+    };
+    Network::choose(config, true).map(|network| network.map(describe))
+}
+
 impl Network {
     /// The first usable plugin that `config` allows. One that nothing asks for is tried only if `may_span_hosts`.
-    pub fn choose(config: &Config, may_span_hosts: bool) -> Result<Option<Self>> {
+    /// The error says why there is none, though a setting asks for one.
+    pub fn choose(config: &Config, may_span_hosts: bool) -> Result<Option<Self>, String> {
         let (list, wanted) = (config.get(&settings::NET_PLUGIN), config.get(&settings::NET));
         let is_wanted = |name: &str| wanted.as_ref().is_none_or(|wanted| wanted.eq_ignore_ascii_case(name));
         let built_in = wanted.is_some() && BUILT_IN.into_iter().any(is_wanted);
@@ -203,7 +251,7 @@ impl Network {
         }
         let reason = if is_off { "NCCL_NET_PLUGIN is none".to_owned() } else { problems.join("; ") };
         if required {
-            return Err(Error::Unavailable { what: "the plugin transport".to_owned(), reason });
+            return Err(reason);
         }
         tracing::warn!("{reason}; going on without it");
         Ok(None)

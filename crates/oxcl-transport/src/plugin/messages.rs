@@ -1,6 +1,7 @@
 //! A link's messages, each one send from a registered slot to a slot whose receive was posted ahead.
 
 use std::collections::VecDeque;
+use std::mem::ManuallyDrop;
 
 use super::comm::{Comm, Part, Request};
 use super::registry::{Key, Region};
@@ -15,9 +16,8 @@ const MOST_MOVED_OUT: usize = 1 << 20;
 
 /// A connection and its registered memory.
 pub(super) struct Slots {
-    // First, so that the plugin has let go of the memory before that is unmapped.
     pub comm: Comm,
-    memory: Mapping,
+    memory: ManuallyDrop<Mapping>,
     stride: usize,
     key: Key,
 }
@@ -28,7 +28,7 @@ impl Slots {
         let memory = Mapping::create(count * stride)?.0;
         // SAFETY: the memory outlives the connection.
         let key = unsafe { comm.hold(&Region::lasting(memory.as_ptr() as u64, count * stride, None)) }?.key;
-        Ok(Self { comm, memory, stride, key })
+        Ok(Self { comm, memory: ManuallyDrop::new(memory), stride, key })
     }
 
     pub fn start(&self, slot: usize) -> *mut u8 {
@@ -37,6 +37,16 @@ impl Slots {
 
     pub fn part(&self, slot: usize, len: usize) -> Part {
         Part { address: self.start(slot) as u64, len, tag: 0, key: self.key }
+    }
+}
+
+/// A plugin that has not closed the connection may still write the slots, so then they stay mapped.
+impl Drop for Slots {
+    fn drop(&mut self) {
+        if self.comm.close() {
+            // SAFETY: nothing uses it after this.
+            unsafe { ManuallyDrop::drop(&mut self.memory) };
+        }
     }
 }
 

@@ -14,6 +14,7 @@ mod link;
 mod load;
 mod messages;
 mod pump;
+mod registration;
 mod registry;
 mod setup;
 mod state;
@@ -23,10 +24,12 @@ use std::time::Duration;
 
 use oxcl_core::settings::{self, Config};
 use oxcl_core::{Error, Ranks, Result, Transport};
+use oxcl_cuda::Device;
 
 pub use self::lease::{Direct, Lease, Progress, Way};
 use self::link::PluginLink;
 use self::load::Nic;
+pub use self::load::describe_net_plugin;
 pub(crate) use self::load::{Network, Offer};
 use self::pump::Pump;
 pub use self::registry::Region;
@@ -63,10 +66,19 @@ impl Fabric {
     ) -> Result<Option<Self>> {
         let everywhere = config.get(&settings::TRANSPORT) == Some(Transport::Plugin);
         let is_far = |card: &Card| card.host() != cards[rank].host();
-        let Some(first) = cards.iter().find_map(|card| card.net.as_ref()) else { return Ok(None) };
         if !everywhere && !cards.iter().any(is_far) {
+            if let Some(problem) = &cards[rank].net_problem {
+                tracing::warn!("{problem}; going on without it, since the job is on one host");
+            }
             return Ok(None);
         }
+        if let Some(problem) = cards.iter().find_map(|card| card.net_problem.as_ref()) {
+            let has_it = |&rank: &usize| cards[rank].net_problem.as_ref() == Some(problem);
+            let ranks: Vec<_> = (0..cards.len()).filter(has_it).collect();
+            let message = format!("the plugin transport is not available on {}: {problem}", Ranks(&ranks));
+            return Err(Error::Startup { message, ranks });
+        }
+        let Some(first) = cards.iter().find_map(|card| card.net.as_ref()) else { return Ok(None) };
         let lacks = |&rank: &usize| cards[rank].net.as_ref().is_none_or(|offer| offer.name != first.name);
         let ranks: Vec<_> = (0..cards.len()).filter(lacks).collect();
         let Some(network) = network.filter(|_| ranks.is_empty()) else {
@@ -91,7 +103,14 @@ impl Fabric {
         tracing::info!("rank {rank} uses device {} of the net plugin {}", terms.nic.number, first.name);
         let reaches = cards.iter().map(|card| everywhere || is_far(card)).collect();
         let unpacks = slice == Direct::SLICE && offers().all(|offer| offer.unpacks);
-        Ok(Some(Self { terms, reaches, unpacks, pump: Arc::new(Pump::start()?) }))
+        let fabric = Self { terms, reaches, unpacks, pump: Arc::new(Pump::start()?) };
+        fabric.use_gpu(None);
+        Ok(Some(fabric))
+    }
+
+    /// Has links made in the context of `gpu`, or else of this thread's if it has one. The first GPU stays.
+    pub fn use_gpu(&self, gpu: Option<&'static Device>) {
+        self.pump.use_gpu(|| gpu.or_else(|| Device::in_use().ok()?));
     }
 
     pub fn max_payload(&self) -> usize {

@@ -5,11 +5,12 @@
 
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Release};
-use std::sync::{Arc, Mutex, TryLockError};
+use std::sync::{Arc, Mutex, OnceLock, TryLockError};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use oxcl_core::{Result, lock};
+use oxcl_cuda::Device;
 
 use super::link::Shared;
 use crate::os::PollSet;
@@ -21,6 +22,7 @@ const BUSY: Duration = Duration::from_micros(200);
 struct Inlet {
     doorbell: Doorbell,
     new: Mutex<Vec<Arc<Shared>>>,
+    gpu: OnceLock<&'static Device>,
     stopping: AtomicBool,
 }
 
@@ -31,8 +33,12 @@ pub(super) struct Pump {
 
 impl Pump {
     pub fn start() -> Result<Self> {
-        let inlet =
-            Arc::new(Inlet { doorbell: Doorbell::new()?, new: Mutex::default(), stopping: false.into() });
+        let inlet = Arc::new(Inlet {
+            doorbell: Doorbell::new()?,
+            new: Mutex::default(),
+            gpu: OnceLock::new(),
+            stopping: false.into(),
+        });
         let served = inlet.clone();
         Ok(Self { inlet, thread: Some(oxcl_core::spawn("oxcl-net", move || run(&served))?) })
     }
@@ -40,6 +46,13 @@ impl Pump {
     pub fn add(&self, link: Arc<Shared>) {
         lock(&self.inlet.new).push(link);
         self.ring();
+    }
+
+    /// Has it work in the context of the first GPU that it is told of, as NCCL's proxy works in its rank's.
+    pub fn use_gpu(&self, find: impl FnOnce() -> Option<&'static Device>) {
+        if self.inlet.gpu.get().is_none() && find().is_some_and(|gpu| self.inlet.gpu.set(gpu).is_ok()) {
+            self.ring();
+        }
     }
 
     /// Has it look at every link now.
@@ -83,9 +96,14 @@ impl Tended {
 }
 
 fn run(inlet: &Inlet) {
+    // In this order, so that the last links close in the context.
+    let mut current = None;
     let mut links: Vec<Tended> = Vec::new();
     while !inlet.stopping.load(Acquire) {
         links.extend(lock(&inlet.new).drain(..).map(|link| Tended { link, signalled: false, open: true }));
+        if current.is_none() {
+            current = inlet.gpu.get().map(|gpu| gpu.enter());
+        }
         links.retain(|tended| !tended.link.dropped.load(Acquire));
         let due = links.iter_mut().map(Tended::turn).min();
         let is_watched = |tended: &Tended| tended.open && !tended.signalled;

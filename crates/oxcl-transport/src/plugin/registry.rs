@@ -4,17 +4,14 @@
 //! numbers its allocations, so a registration of device memory is kept, and trusted while the number holds.
 
 use std::ops::Range;
-use std::os::fd::AsRawFd;
-use std::sync::Arc;
 
 use oxcl_cuda::Device;
-use oxcl_cuda::placement::{self, Extent};
-use oxcl_nccl_sys::net::{self, Object};
-use oxcl_trace::dump::Buffer;
+use oxcl_cuda::placement::Extent;
+use oxcl_nccl_sys::net::Object;
 
 use super::comm::Comm;
-use super::load::call;
-use crate::{LinkError, os};
+use super::registration::Registration;
+use crate::LinkError;
 
 /// Registrations that a connection keeps while nothing uses them. Each may hold freed memory in place.
 const MOST_IDLE: usize = 16;
@@ -73,7 +70,7 @@ struct Entry {
     hold: Hold,
     region: Region,
     users: usize,
-    _listed: Arc<Buffer>,
+    _registration: Registration,
 }
 
 /// The entry used last is last.
@@ -107,34 +104,11 @@ impl Comm {
     }
 
     unsafe fn register(&mut self, region: Region) -> Result<Entry, LinkError> {
-        let (nic, mut key) = (self.nic, Object::default());
-        let (address, bytes) = (region.range.start, (region.range.end - region.range.start) as usize);
-        let dma_buf = region.device.filter(|_| nic.takes_dma_buf).and_then(|device| {
-            let pages = placement::aligned(address, bytes, os::page_size())?;
-            Some((address - pages.start, device.dma_buf(pages).ok()??))
-        });
-        let kind = if region.device.is_some() { net::PTR_CUDA } else { net::PTR_HOST };
-        let data = address as *mut u8;
-        // SAFETY: the caller vouches for the memory. A plugin keeps a reference of its own to a DMA-BUF.
-        unsafe {
-            let by_descriptor = dma_buf.is_some_and(|(offset, file)| {
-                call!(
-                    nic.net,
-                    reg_mr_dma_buf(self.raw, data, bytes, kind, offset, file.as_raw_fd(), &mut key)
-                )
-                .is_ok()
-            });
-            if !by_descriptor {
-                call!(nic.net, reg_mr(self.raw, data, bytes, kind, &mut key))?;
-            }
-        }
-        let mut listed = Buffer::default();
-        (listed.owner, listed.device) = (nic.net.name.clone(), region.device.is_some());
-        (listed.address, listed.bytes) = (address, bytes as u64);
-        let _listed = Arc::new(listed);
-        oxcl_trace::mapper::list(&_listed);
+        // SAFETY: the caller's promise, and the connection drops its entries before it closes.
+        let registration = unsafe { Registration::new(self, &region) }?;
         self.registry.made += 1;
-        Ok(Entry { hold: Hold { number: self.registry.made, key: Key(key) }, region, users: 0, _listed })
+        let hold = Hold { number: self.registry.made, key: registration.key };
+        Ok(Entry { hold, region, users: 0, _registration: registration })
     }
 
     pub(super) fn let_go(&mut self, hold: Hold) {
@@ -149,17 +123,8 @@ impl Comm {
             }
             _ => None,
         };
-        if let Some(entry) = evicted.map(|at| entries.remove(at)) {
-            self.deregister(entry);
+        if let Some(at) = evicted {
+            entries.remove(at);
         }
-    }
-
-    pub(super) fn deregister_all(&mut self) {
-        std::mem::take(&mut self.registry.entries).into_iter().for_each(|entry| self.deregister(entry));
-    }
-
-    fn deregister(&mut self, entry: Entry) {
-        // SAFETY: the connection is open, and this registration is its own.
-        _ = unsafe { call!(self.nic.net, dereg_mr(self.raw, entry.hold.key.0)) };
     }
 }

@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 use super::Terms;
 use super::direct::Channel;
 use super::lease::{Way, cut_short};
+use super::load::Seats;
 use super::messages::{Inbox, Outbox};
 use super::setup::Setup;
 use crate::{LinkError, Socket};
@@ -67,6 +68,8 @@ pub(super) struct State {
     pub outbox: Option<Outbox>,
     pub inbox: Option<Inbox>,
     channels: [Option<Channel>; 2],
+    // After the connections, which close first.
+    _seats: Option<Seats>,
     broken: [Option<LinkError>; 4],
     /// The part of a note that has come, and what the socket has not taken yet.
     heard: Vec<u8>,
@@ -96,6 +99,7 @@ impl State {
             outbox: None,
             inbox: None,
             channels: [None, None],
+            _seats: None,
             broken: Default::default(),
             heard: Vec::new(),
             unsaid: Vec::new(),
@@ -259,6 +263,7 @@ impl State {
 
     fn listen(&mut self, socket: &Socket) -> Result<(), LinkError> {
         if let Stage::New(pairs) = self.stage {
+            self._seats = Some(self.terms.nic.reserve(2 * pairs)?);
             let (setup, handles) = Setup::listen(&self.terms, pairs)?;
             self.stage = Stage::Connecting(setup);
             self.say(socket, HANDLES, &handles);

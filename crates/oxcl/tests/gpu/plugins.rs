@@ -53,11 +53,33 @@ fn sends(argument: &str) {
     comm.close().unwrap();
     println!("{} device registrations, {} by DMA-BUF", count("device registrations"), count("DMA-BUFs"));
     assert_eq!(count("ended receives"), count("consumed receives"));
+    assert!(count("accepted in a context") > 0);
     match argument {
-        "unpacked" => assert!(count("unpack rows") > 64 && count("flushes") == 0),
+        "unpacked" => {
+            assert!(count("unpack rows") > 64 && count("flushes") == 0 && count("device handles") > 0)
+        }
         // A real driver exports no DMA-BUF for the pooled memory that these buffers are.
         _ => assert!(count("flushes") > 64 && (count("DMA-BUFs") > 0 || has_real_gpu().is_ok())),
     }
+}
+
+/// The plugin aborts if an address is registered while a registration of its former memory stands.
+fn reused_addresses(_: &str) {
+    let ((comm, stream), len) = (join(), 1 << 20);
+    let (peer, mut addresses) = (1 - comm.rank(), std::collections::BTreeSet::new());
+    for round in 0..12 {
+        // Sends and receives have a connection each.
+        let sends = (round / 2 + comm.rank()).is_multiple_of(2);
+        let mut data =
+            DeviceBuffer::from_slice(&stream, &pattern(len, if sends { round } else { 99 })).unwrap();
+        addresses.insert(data.as_ptr());
+        if sends { comm.send(&data, peer, 0) } else { comm.recv(&mut data, peer, 0) }.unwrap();
+        assert!(data.to_vec().unwrap() == pattern(len, round));
+        drop(data);
+        stream.synchronize().unwrap();
+    }
+    assert!(addresses.len() < 12 && count("device registrations") == 12, "{addresses:?}");
+    comm.close().unwrap();
 }
 
 fn stray_page(kind: &str) {
@@ -114,11 +136,14 @@ fn on_nccl(_: &str) {
 pub fn register(suite: &mut Suite) {
     suite.scenario("plugin collectives", collectives);
     suite.scenario("plugin sends", sends);
+    suite.scenario("reused addresses", reused_addresses);
     suite.scenario("stray page", stray_page);
     suite.scenario("plugin mismatch", mismatch);
     suite.scenario("nccl on the plugin", on_nccl);
 
     let unpacked = |scenario, ranks| unpacking(strict(native(scenario, ranks), "")).argument("unpacked");
+    // The emulated GPU's memory is malloc's, which reuses addresses reliably only if it maps them.
+    let reusing = strict(native("reused addresses", 2), "gpu").env("MALLOC_MMAP_THRESHOLD_", 1 << 19);
     let mut jobs = vec![
         ("collectives::through_the_host".to_owned(), strict(native("plugin collectives", 2), "gpu")),
         ("collectives::unpacked".to_owned(), unpacked("plugin collectives", 3)),
@@ -127,6 +152,7 @@ pub fn register(suite: &mut Suite) {
             unpacked("plugin collectives", 4).env("OXCL_TRANSPORT", "auto").hosts(&[0, 1, 1, 2]),
         ),
         ("sends::flushed".to_owned(), strict(native("plugin sends", 2), "gpu")),
+        ("sends::from_reused_addresses".to_owned(), reusing),
         ("sends::unpacked".to_owned(), unpacked("plugin sends", 2)),
         ("a_mismatch_spoils_what_was_to_be_gathered".to_owned(), unpacked("plugin mismatch", 2)),
     ];

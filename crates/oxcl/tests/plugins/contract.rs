@@ -56,6 +56,18 @@ fn without_a_registration_chunks_carry_the_send(_: &str) {
     comm.close().unwrap();
 }
 
+fn slots_outlive_a_refusal_to_close(_: &str) {
+    let comm = Communicator::from_env().unwrap();
+    comm.barrier().unwrap();
+    let slots = oxcl::trace::dump_all().buffers;
+    comm.close().unwrap();
+    let maps = std::fs::read_to_string("/proc/self/maps").unwrap();
+    let is_mapped = |address: u64| maps.lines().any(|line| line.starts_with(&format!("{address:x}-")));
+    let mapped = slots.iter().filter(|slots| slots.owner == "Strict" && is_mapped(slots.address)).count();
+    // The receiving end, whose receives are posted ahead.
+    assert_eq!([count("connections kept open"), mapped as u64], [1, 1]);
+}
+
 /// Prints how many connections the plugin has made from which device.
 fn report(device: &str) {
     let comm = Communicator::from_env().unwrap();
@@ -68,12 +80,16 @@ pub fn register(suite: &mut Suite) {
     suite.scenario("every part", every_part);
     suite.scenario("limit", requests_stop_at_the_limit);
     suite.scenario("no registration", without_a_registration_chunks_carry_the_send);
+    suite.scenario("refusal", slots_outlive_a_refusal_to_close);
     suite.scenario("report", report);
 
     suite.test("every_part_of_the_interface_is_used", || {
         strict(Job::new("every part", 2), "").env("OXCL_TRAFFIC_CLASS", 96).run();
     });
     suite.test("requests_stop_at_the_limit", || drop(strict(Job::new("limit", 2), "slow").run()));
+    suite.test("slots_outlive_a_refusal_to_close", || {
+        drop(strict(Job::new("refusal", 2), "keeps-open").run())
+    });
     suite.test("without_a_registration_chunks_carry_the_send", || {
         for refuser in [0, 1] {
             let mode = |rank| if rank == refuser { "no-leases" } else { "" };
@@ -89,6 +105,7 @@ pub fn register(suite: &mut Suite) {
     let choices = [
         ("only_between_hosts", auto(&[0, 0, 1, 1]), "listened 2, fused 1"),
         ("not_on_one_host", auto(&[0, 0]), "listened 0"),
+        ("not_needed_on_one_host", auto(&[0, 0]).env("NCCL_NET_PLUGIN", "absent"), "listened 0"),
         ("not_unless_all_have_it", auto(&[0, 1]).env_by_rank("NCCL_NET_PLUGIN", only_on_0), "listened 0"),
         ("not_if_sockets_are_named", auto(&[0, 1]).env("NCCL_NET", "Socket"), "listened 0, fused 0"),
         ("by_its_name", auto(&[0, 1]).env("NCCL_NET", "sTRICT"), "listened 1"),

@@ -10,6 +10,7 @@ use crate::support::{example, pattern, strict};
 /// Prints the first error.
 fn work(kind: &str) {
     let outcome = Communicator::from_env().and_then(|comm| {
+        comm.barrier()?;
         let mut data = vec![0u8; 3 << 20];
         for round in 0.. {
             match (kind, comm.rank()) {
@@ -58,7 +59,7 @@ fn an_old_plugin_is_named_with_its_version() {
     std::fs::write(folder.join("old.rs"), table(6) + &table(8)).unwrap();
     let built = Command::new("rustc").args(["--crate-type=cdylib", "old.rs"]).current_dir(&folder).status();
     assert!(built.unwrap().success());
-    let job = Job::new("work", 2).env("NCCL_NET_PLUGIN", folder.join("libold.so").display());
+    let job = Job::new("work", 2).hosts(&[0, 1]).env("NCCL_NET_PLUGIN", folder.join("libold.so").display());
     all_say(job, &["libold.so is too old: it exports ncclNetPlugin_v8, and oxcl needs ncclNetPlugin_v10"]);
     std::fs::remove_dir_all(folder).unwrap();
 }
@@ -70,15 +71,32 @@ pub fn register(suite: &mut Suite) {
     let job = || Job::new("work", 2);
     let on_1 =
         |mode: &'static str| strict(job(), "").env_by_rank("STRICT_MODE", move |rank| ["", mode][rank]);
-    let cases: [(_, _, &[_]); 9] = [
-        ("missing", job().env("NCCL_NET_PLUGIN", "absent"), &["absent is missing", "libnccl-net-absent.so"]),
+    let cases: [(_, _, &[_]); 10] = [
+        (
+            "missing",
+            job().hosts(&[0, 1]).env("NCCL_NET_PLUGIN", "absent"),
+            &["absent is missing", "libnccl-net-absent.so"],
+        ),
         ("required", job().env("OXCL_TRANSPORT", "plugin"), &["libnccl-net.so is missing"]),
-        ("another_network", example(job()).env("NCCL_NET", "EFA"), &["NCCL_NET asks for EFA", "is Example"]),
-        ("no_such_device", example(job()).env("OXCL_NET_DEVICES", "0,5"), &["names device 5, but it has 1"]),
+        (
+            "another_network",
+            example(job().hosts(&[0, 1])).env("NCCL_NET", "EFA"),
+            &["NCCL_NET asks for EFA", "is Example"],
+        ),
+        (
+            "no_such_device",
+            example(job().hosts(&[0, 1])).env("OXCL_NET_DEVICES", "0,5"),
+            &["names device 5, but it has 1"],
+        ),
         (
             "init",
             on_1("fail-init"),
             &["failing: init returned ncclSystemError (init found cable 7 unplugged)"],
+        ),
+        (
+            "too_many_connections",
+            on_1("few-connections").argument("sends"),
+            &["allows 4 connections (maxComms)"],
         ),
         ("connect", on_1("fail-connect"), &["rank 1", "failing: connect returned ncclSystemError"]),
         ("isend", on_1("fail-isend"), &["rank 1", "failing: isend returned ncclInternalError"]),
