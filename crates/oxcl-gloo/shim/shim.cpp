@@ -3,6 +3,7 @@
 // It builds against Debian's Gloo of 2022, and against later ones that share their store (GLOO_SHARED_STORE).
 
 #include <dlfcn.h>
+#include <signal.h>
 
 #include <algorithm>
 #include <array>
@@ -10,6 +11,7 @@
 #include <cstdio>
 #include <functional>
 #include <mutex>
+#include <optional>
 #include <stdexcept>
 
 #include <gloo/allgather.h>
@@ -55,7 +57,7 @@ struct Meeting {
 
 struct Vigil {
   // Asked whenever a wait is nudged. `fresh` says that it is the first time for this wait.
-  bool (*goes_on)(void* state, bool fresh);
+  bool (*goes_on)(void* state, bool fresh, const int32_t* awaited, size_t count);
   void* state;
   uint64_t bytes_sent;
 };
@@ -76,8 +78,32 @@ struct GaveUp {};
 // Gloo's collectives pass nothing of ours down to their waits.
 thread_local Vigil* vigil = nullptr;
 
+// Gloo's write to a peer that has gone raises SIGPIPE, which ends a program that does not ignore it.
+// Gloo's own thread is started under this too, and keeps the mask.
+class NoSigpipe {
+ public:
+  NoSigpipe() {
+    sigemptyset(&pipe_);
+    sigaddset(&pipe_, SIGPIPE);
+    pthread_sigmask(SIG_BLOCK, &pipe_, &before_);
+  }
+
+  ~NoSigpipe() {
+    if (sigismember(&before_, SIGPIPE)) return;
+    const timespec at_once{};
+    sigtimedwait(&pipe_, nullptr, &at_once);
+    pthread_sigmask(SIG_UNBLOCK, &pipe_, nullptr);
+  }
+
+ private:
+  sigset_t pipe_, before_;
+};
+
+// With no vigil, nothing of ours stands between `body` and Gloo.
 template <typename Body>
 Status guarded(Vigil* watching, Complaint* complaint, Body body) noexcept {
+  std::optional<NoSigpipe> shield;
+  if (watching) shield.emplace();
   auto say = [&](const char* text) { std::snprintf(complaint->text, sizeof complaint->text, "%s", text); };
   vigil = watching;
   try {
@@ -107,7 +133,9 @@ class Watched final : public transport::Context {
   std::unique_ptr<transport::Pair>& createPair(int peer) override { return real_->createPair(peer); }
 
   std::unique_ptr<transport::UnboundBuffer> createUnboundBuffer(void* data, size_t bytes) override {
-    return std::make_unique<Buffer>(*this, real_->createUnboundBuffer(data, bytes));
+    auto buffer = real_->createUnboundBuffer(data, bytes);
+    if (!vigil) return buffer;
+    return std::make_unique<Buffer>(*this, std::move(buffer));
   }
 
   void nudge() {
@@ -133,36 +161,45 @@ class Watched final : public transport::Context {
     }
 
     bool waitRecv(int* peer, Milliseconds) override {
-      return persist([&] { return real_->waitRecv(peer, kForever); });
+      return persist(sources_, peer, [&](int* done) { return real_->waitRecv(done, kForever); });
     }
     bool waitSend(int* peer, Milliseconds) override {
-      return persist([&] { return real_->waitSend(peer, kForever); });
+      return persist(targets_, peer, [&](int* done) { return real_->waitSend(done, kForever); });
     }
     void abortWaitRecv() override { real_->abortWaitRecv(); }
     void abortWaitSend() override { real_->abortWaitSend(); }
 
     void send(int peer, uint64_t slot, size_t offset, size_t bytes) override {
+      targets_.push_back(peer);
       real_->send(peer, slot, offset, bytes);
-      if (vigil) vigil->bytes_sent += bytes == kUnspecifiedByteCount ? size - offset : bytes;
+      vigil->bytes_sent += bytes == kUnspecifiedByteCount ? size - offset : bytes;
     }
     void recv(int peer, uint64_t slot, size_t offset, size_t bytes) override {
+      sources_.push_back(peer);
       real_->recv(peer, slot, offset, bytes);
     }
     void recv(std::vector<int> peers, uint64_t slot, size_t offset, size_t bytes) override {
+      sources_.insert(sources_.end(), peers.begin(), peers.end());
       real_->recv(std::move(peers), slot, offset, bytes);
     }
 
    private:
+    // Gloo tells only the latest peer that is done, so `awaited` may keep some others that are.
     template <typename Wait>
-    static bool persist(Wait wait) {
-      for (bool fresh = true; !wait(); fresh = false) {
-        if (!vigil->goes_on(vigil->state, fresh)) throw GaveUp{};
+    static bool persist(std::vector<int32_t>& awaited, int* peer, Wait wait) {
+      int done = -1;
+      for (bool fresh = true; !wait(&done); fresh = false) {
+        if (!vigil->goes_on(vigil->state, fresh, awaited.data(), awaited.size())) throw GaveUp{};
       }
+      const auto entry = std::find(awaited.begin(), awaited.end(), done);
+      if (entry != awaited.end()) awaited.erase(entry);
+      if (peer) *peer = done;
       return true;
     }
 
     Watched& owner_;
     std::unique_ptr<transport::UnboundBuffer> real_;
+    std::vector<int32_t> sources_, targets_;
   };
 
   std::shared_ptr<transport::Context> real_;
@@ -317,7 +354,7 @@ void run(const std::shared_ptr<gloo::Context>& mesh, const Call& call) {
 #define EXPORT extern "C" __attribute__((visibility("default")))
 
 // Raise it with any change to this interface.
-EXPORT uint32_t oxcl_gloo_interface() noexcept { return 1; }
+EXPORT uint32_t oxcl_gloo_interface() noexcept { return 2; }
 
 EXPORT uint32_t oxcl_gloo_version() noexcept { return GLOO_VERSION; }
 
@@ -332,6 +369,7 @@ EXPORT Status oxcl_gloo_check_ibverbs(Complaint* complaint) noexcept {
 }
 
 EXPORT Status oxcl_gloo_connect(const Meeting* meeting, void** handle, Complaint* complaint) noexcept {
+  NoSigpipe shield;
   return guarded(nullptr, complaint, [&] { *handle = new Handle{std::make_shared<Mesh>(*meeting)}; });
 }
 
@@ -341,7 +379,8 @@ EXPORT Status oxcl_gloo_run(void* handle, const Call* call, Vigil* watching, Com
 
 EXPORT Status oxcl_gloo_post(void* handle, bool is_send, int32_t peer, uint64_t slot, void* data, size_t bytes,
                              void** message, Complaint* complaint) noexcept {
-  return guarded(nullptr, complaint, [&] {
+  Vigil until_waited_for{};
+  return guarded(&until_waited_for, complaint, [&] {
     auto buffer = static_cast<Handle*>(handle)->mesh->createUnboundBuffer(data, bytes);
     is_send ? buffer->send(peer, slot) : buffer->recv(peer, slot);
     *message = buffer.release();

@@ -5,7 +5,7 @@ use std::ffi::{CStr, c_char, c_void};
 use libloading::Library;
 
 /// What `oxcl_gloo_interface` must return.
-const INTERFACE: u32 = 1;
+const INTERFACE: u32 = 2;
 
 pub type Status = i32;
 pub const DONE: Status = 0;
@@ -49,7 +49,7 @@ pub struct Meeting {
 
 #[repr(C)]
 pub struct Vigil {
-    pub goes_on: unsafe extern "C" fn(*mut c_void, bool) -> bool,
+    pub goes_on: unsafe extern "C" fn(*mut c_void, bool, *const u32, usize) -> bool,
     pub state: *mut c_void,
     pub bytes_sent: u64,
 }

@@ -68,7 +68,8 @@ pub trait Directory {
 /// Decides when a wait inside Gloo has to end. Gloo itself would wait for ever.
 pub trait Vigil {
     /// Asked on the waiting thread after each [`Mesh::nudge`]. `fresh` is true the first time in each wait.
-    fn goes_on(&mut self, fresh: bool) -> bool;
+    /// The ranks that it waits for are among `awaited`.
+    fn goes_on(&mut self, fresh: bool, awaited: &[u32]) -> bool;
 }
 
 /// One collective, as Gloo takes it.
@@ -99,6 +100,13 @@ unsafe impl Send for Mesh {}
 // SAFETY: as above.
 unsafe impl Sync for Mesh {}
 
+/// # Safety
+/// These are the contents of a C++ vector, whose pointer may be null if it is empty.
+unsafe fn borrow<'a, T>(data: *const T, len: usize) -> &'a [T] {
+    // SAFETY: the caller's promise.
+    if len == 0 { &[] } else { unsafe { std::slice::from_raw_parts(data, len) } }
+}
+
 unsafe extern "C" fn set<D: Directory>(
     to: *mut c_void,
     key: *const c_char,
@@ -106,10 +114,7 @@ unsafe extern "C" fn set<D: Directory>(
     len: usize,
 ) -> bool {
     // SAFETY: the shim passes back the directory that it was given, a C string, and `len` bytes.
-    unsafe {
-        let value = if len == 0 { &[] } else { std::slice::from_raw_parts(value, len) };
-        (*to.cast::<D>()).set(&CStr::from_ptr(key).to_string_lossy(), value)
-    }
+    unsafe { (*to.cast::<D>()).set(&CStr::from_ptr(key).to_string_lossy(), borrow(value, len)) }
 }
 
 unsafe extern "C" fn get<D: Directory>(from: *mut c_void, key: *const c_char, len: *mut usize) -> *const u8 {
@@ -123,9 +128,14 @@ unsafe extern "C" fn get<D: Directory>(from: *mut c_void, key: *const c_char, le
     }
 }
 
-unsafe extern "C" fn goes_on<V: Vigil>(vigil: *mut c_void, fresh: bool) -> bool {
-    // SAFETY: the shim passes back the vigil that it was given, on the thread that gave it.
-    unsafe { (*vigil.cast::<V>()).goes_on(fresh) }
+unsafe extern "C" fn goes_on<V: Vigil>(
+    vigil: *mut c_void,
+    fresh: bool,
+    awaited: *const u32,
+    count: usize,
+) -> bool {
+    // SAFETY: the shim passes back the vigil that it was given, on the thread that gave it, and `count` ranks.
+    unsafe { (*vigil.cast::<V>()).goes_on(fresh, borrow(awaited, count)) }
 }
 
 unsafe extern "C" fn combine(reducer: *const c_void, out: *mut u8, a: *const u8, b: *const u8, count: usize) {
@@ -172,14 +182,28 @@ impl Mesh {
     /// The buffers are valid for the call, and nothing else uses them. Every rank makes the same call.
     #[inline]
     pub unsafe fn run(&self, call: &Collective<'_>, vigil: &mut impl Vigil) -> Result<u64, Failure> {
+        let mut vigil = lend(vigil);
+        // SAFETY: the caller's promise.
+        unsafe { self.enter(call, &mut vigil) }.map(|()| vigil.bytes_sent)
+    }
+
+    /// Runs `call` on Gloo alone, with its own buffers and timeout, as the measure of what oxcl adds.
+    ///
+    /// # Safety
+    /// As for [`Mesh::run`].
+    pub unsafe fn run_bare(&self, call: &Collective<'_>) -> Result<(), Failure> {
+        // SAFETY: the caller's promise.
+        unsafe { self.enter(call, null_mut()) }
+    }
+
+    #[inline]
+    unsafe fn enter(&self, call: &Collective<'_>, vigil: *mut abi::Vigil) -> Result<(), Failure> {
         let Collective { kind, root, input, output, bytes, reducer } = *call;
         let (state, width) = reducer.map_or((null(), 0), |(reducer, width)| (&raw const *reducer, width));
         let call =
             abi::Call { kind, root: root as i32, input, output, bytes, width, combine, state: state.cast() };
-        let mut vigil = lend(vigil);
         // SAFETY: the caller vouches for the buffers. The shim refuses a reduction that has no width.
-        attempt(|complaint| unsafe { (self.gloo.functions.run)(self.handle, &call, &mut vigil, complaint) })?;
-        Ok(vigil.bytes_sent)
+        attempt(|complaint| unsafe { (self.gloo.functions.run)(self.handle, &call, vigil, complaint) })
     }
 
     /// Starts a send to `peer`, or a receive from it. Those with equal `slot`s match in order.

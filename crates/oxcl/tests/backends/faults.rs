@@ -1,5 +1,6 @@
 //! Failures under Gloo, which by itself aborts, hangs, gives wrong data, or names nobody.
 
+use std::sync::Mutex;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
@@ -62,6 +63,73 @@ fn mismatches_are_named(world: Communicator) {
     }
 }
 
+fn a_rank_that_has_left_is_named(comm: Communicator) {
+    (0..2).for_each(|_| sum(&comm, 4).unwrap());
+    if comm.rank() != 1 {
+        assert_eq!(cause(sum(&comm, 4)), Cause::Closed { rank: 1 });
+    }
+}
+
+/// Has the last rank stall in its next call once it has sent its signature, so that the others wait inside Gloo.
+/// It gets what to give to that call as its interrupt. They return when it has stalled.
+fn stall_the_last(comm: &Communicator) -> Option<fn() -> bool> {
+    static SIDE: Mutex<Option<Communicator>> = Mutex::new(None);
+    fn meet(side: &Communicator) {
+        _ = side.run(Call::barrier().backend(Backend::Native));
+    }
+    let side = comm.subgroup(&(0..comm.world_size()).collect::<Vec<_>>()).unwrap();
+    (0..2).for_each(|_| sum(comm, 4).unwrap());
+    if comm.rank() + 1 < comm.world_size() {
+        meet(&side);
+        return None;
+    }
+    *SIDE.lock().unwrap() = Some(side);
+    Some(|| {
+        if let Some(side) = SIDE.lock().unwrap().take() {
+            meet(&side);
+            std::thread::sleep(Duration::from_secs(3));
+        }
+        false
+    })
+}
+
+/// Rank 1 ends with no goodbye once it has done its part, while the root still waits for rank 2.
+fn a_rank_that_is_done_may_end(comm: Communicator) {
+    let (own, mut all) = ([comm.rank() as u32], [9u32; 3]);
+    let interrupt = stall_the_last(&comm).unwrap_or(|| false);
+    comm.run(Call::gather(&own[..], &mut all[..], 0).interrupt(interrupt)).unwrap();
+    match comm.rank() {
+        0 => assert_eq!(all, [0, 1, 2]),
+        1 => os::exit_abruptly(),
+        _ => {}
+    }
+}
+
+fn blocks_sigpipe(thread: &str) -> bool {
+    let status = std::fs::read_to_string(format!("/proc/{thread}/status")).unwrap_or_default();
+    let mask = status.lines().find_map(|line| line.strip_prefix("SigBlk:")).unwrap_or("0");
+    u64::from_str_radix(mask.trim(), 16).unwrap() & (1 << (libc::SIGPIPE - 1)) != 0
+}
+
+/// Gloo's writes raise SIGPIPE only if a peer ends at just the wrong moment, so a wait inside Gloo raises it here.
+#[allow(unsafe_code)]
+fn sigpipe_is_held_back(comm: Communicator) {
+    // SAFETY: it installs no handler. This is how a C program starts.
+    unsafe { libc::signal(libc::SIGPIPE, libc::SIG_DFL) };
+    // SAFETY: it takes no pointer.
+    let raise = || blocks_sigpipe("thread-self") && unsafe { libc::raise(libc::SIGPIPE) } == 0;
+    let interrupt = stall_the_last(&comm).unwrap_or(raise);
+    // Gloo's thread has the name of the one that started it.
+    let threads = os::numbers_in("/proc/self/task").into_iter().map(|task| format!("self/task/{task}"));
+    let name = |thread: &str| std::fs::read_to_string(format!("/proc/{thread}/comm")).unwrap_or_default();
+    assert!(
+        threads.filter(|thread| name(thread) == "oxcl-gloo-init\n").any(|thread| blocks_sigpipe(&thread))
+    );
+    let outcome = comm.run(Call::barrier().interrupt(interrupt)).and_then(|_| comm.barrier());
+    assert!(matches!(cause(outcome), Cause::Aborted { rank: 0, .. }));
+    assert!(!blocks_sigpipe("thread-self"));
+}
+
 static INTERRUPTED: AtomicBool = AtomicBool::new(false);
 
 /// Rank 0 sends long messages until something fails, by `broadcast` or by `send`. Prints the cause.
@@ -122,6 +190,9 @@ fn survivors_go_on(_: &str) {
 
 pub fn register(suite: &mut Suite) {
     add(suite, "faults::mismatches_are_named", 3, mismatches_are_named);
+    add(suite, "faults::a_rank_that_has_left_is_named", 3, a_rank_that_has_left_is_named);
+    add(suite, "faults::a_rank_that_is_done_may_end", 3, a_rank_that_is_done_may_end);
+    add(suite, "faults::sigpipe_is_held_back", 2, sigpipe_is_held_back);
     suite.scenario("stream", stream);
     let (dead, silent) = ("Dead { ranks: [0] }", "Silent { ranks: [0]");
     let strikes = [

@@ -3,13 +3,14 @@
 //! The thread that makes a call also waits in Gloo. Another thread nudges it now and then, and at once after
 //! a failure, so that it looks up. A call that ends sooner pays nothing for this.
 
+use std::collections::BTreeSet;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::mpsc::{self, Sender};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use oxcl_core::lock;
 use oxcl_core::reduce::Reducer;
+use oxcl_core::{lock, settings};
 use oxcl_engine::p2p::{Carrier, Direction, Receipt, Transfer};
 use oxcl_engine::wait::{INTERRUPT_INTERVAL, Patience};
 use oxcl_engine::{Context, Work};
@@ -25,11 +26,6 @@ const NEWS: Duration = Duration::from_secs(1);
 const LAST_WORDS: Duration = Duration::from_millis(200);
 /// The slot of a collective's own messages. Sends have the slots below it.
 const COLLECTIVE: u32 = 1 << 31;
-
-/// Gloo does not tell whom it waits for, so the watchdog has to ask them all.
-pub(super) fn late(context: &Context, waited: Duration) -> Cause {
-    Cause::Late { ranks: (0..context.peers.size()).filter(|&rank| rank != context.rank()).collect(), waited }
-}
 
 /// This rank's fault, unless it may stem from another rank and the watchdog soon says which.
 pub(super) fn blame(context: &Context, what: &str, failure: &Failure) -> Cause {
@@ -68,21 +64,28 @@ impl<'a> Watch<'a> {
         wait(&mut watch).map_err(|failure| watch.cause.unwrap_or_else(|| blame(context, what, &failure)))
     }
 
-    fn look_up(&self, waited: Duration) -> Result<(), Cause> {
+    fn look_up(&self, waited: Duration, awaited: &[u32]) -> Result<(), Cause> {
         self.context.health.check()?;
         self.patience.check_interrupt(self.context.rank())?;
-        match death(self.context, LAST_WORDS).filter(|_| waited >= LAST_WORDS) {
+        let awaited: BTreeSet<_> = awaited.iter().map(|&rank| rank as usize).collect();
+        // Any other rank may have finished its part. But only the first deaths are listed, so that has a limit too.
+        let grace = |death: &Cause| match death.ranks().iter().any(|rank| awaited.contains(rank)) {
+            true => LAST_WORDS,
+            false => self.context.config.get(&settings::PEER_TIMEOUT),
+        };
+        match death(self.context, LAST_WORDS).filter(|death| waited >= grace(death)) {
+            Some(death) => Err(death),
             None if waited < self.patience.timeout => Ok(()),
-            death => Err(death.unwrap_or_else(|| late(self.context, self.patience.timeout))),
+            None => Err(Cause::Late { ranks: awaited.into_iter().collect(), waited: self.patience.timeout }),
         }
     }
 }
 
 impl Vigil for Watch<'_> {
-    fn goes_on(&mut self, fresh: bool) -> bool {
+    fn goes_on(&mut self, fresh: bool, awaited: &[u32]) -> bool {
         self.since.take_if(|_| fresh);
         let waited = self.since.get_or_insert_with(Instant::now).elapsed();
-        self.cause = self.look_up(waited).err();
+        self.cause = self.look_up(waited, awaited).err();
         self.cause.is_none()
     }
 }

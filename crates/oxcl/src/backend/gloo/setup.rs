@@ -12,7 +12,7 @@ use oxcl_engine::wait::{INTERRUPT_INTERVAL, Patience};
 use oxcl_engine::{Context, Work};
 use oxcl_gloo::{Directory, Mesh, Network};
 
-use super::session::{blame, late};
+use super::session::blame;
 use crate::Cause;
 use crate::builder::Origin;
 use crate::store::Store;
@@ -138,7 +138,11 @@ pub(super) fn connect(
             Ok((_, Some(cause))) => return Err(cause),
             Ok((mesh, None)) => return mesh.map_err(|failure| blame(context, "set-up", &failure)),
             Err(RecvTimeoutError::Timeout) if start.elapsed() < patience.timeout => {}
-            Err(_) => return Err(late(context, patience.timeout)),
+            Err(_) => {
+                // Gloo does not tell whom it waits for, so the watchdog has to ask them all.
+                let ranks = (0..ranks).filter(|&other| other != rank).collect();
+                return Err(Cause::Late { ranks, waited: patience.timeout });
+            }
         }
         context.health.check()?;
         patience.check_interrupt(rank)?;
