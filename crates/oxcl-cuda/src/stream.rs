@@ -1,5 +1,6 @@
 //! Streams, and what they can do besides running kernels.
 
+use std::cell::Cell;
 use std::ffi::{c_int, c_uint, c_void};
 use std::ops::Deref;
 use std::ptr;
@@ -59,16 +60,23 @@ impl Stream {
 
     /// A number that no other stream of this process has had. Refuses a stream of another context.
     pub fn id(&self, _: &Current) -> Result<u64> {
-        let (mut context, mut id) = (ptr::null_mut(), 0);
-        // SAFETY: the stream exists, and both are valid places for the answers.
-        unsafe {
-            cuda!(self.device.driver, cuStreamGetCtx(self.raw, &mut context))?;
-            cuda!(self.device.driver, cuStreamGetId(self.raw, &mut id))?;
+        thread_local! {
+            /// The context and number of the stream that passed last. A stream never changes its context.
+            static PASSED: Cell<(Handle, u64)> = const { Cell::new((ptr::null_mut(), 0)) };
         }
+        let (mut context, mut id) = (ptr::null_mut(), 0);
+        // SAFETY: the stream exists, and `id` is a valid place for the answer.
+        unsafe { cuda!(self.device.driver, cuStreamGetId(self.raw, &mut id)) }?;
+        if PASSED.get() == (self.device.context, id) {
+            return Ok(id);
+        }
+        // SAFETY: as above, for `context`.
+        unsafe { cuda!(self.device.driver, cuStreamGetCtx(self.raw, &mut context)) }?;
         if context != self.device.context {
             let device = self.device;
             return Err(Error::invalid(format!("the stream is not in the primary context of {device:?}")));
         }
+        PASSED.set((context, id));
         Ok(id)
     }
 

@@ -2,7 +2,8 @@
 //!
 //! `cargo bench -p oxcl --bench nccl_overhead [-- RANKS...]` exits non-zero if that is more than 2 µs and more than
 //! 2%. The two take turns in one process, on the same stream and buffers. What is added is the median of the
-//! differences between neighbouring turns.
+//! differences between neighbouring turns. `raw` buffers are bare addresses, as from C or Python, which oxcl has to
+//! ask the driver about.
 
 #![allow(unsafe_code)]
 
@@ -10,13 +11,14 @@ use std::process::ExitCode;
 use std::ptr::null_mut;
 use std::time::Instant;
 
-use oxcl::cuda::{DeviceBuffer, Stream};
+use oxcl::cuda::{DeviceBuffer, Stream, view};
 use oxcl::{Backend, Call, Communicator, ReduceOp};
 use oxcl_cuda::Device;
 use oxcl_nccl_sys::{Comm, DataType, Nccl, RedOp, Status};
 use oxcl_testkit::{Job, Suite};
 
-const SIZES: [usize; 3] = [8, 64 << 10, 4 << 20];
+/// Sizes, and whether the buffers are raw.
+const CASES: [(usize, bool); 4] = [(8, false), (64 << 10, false), (4 << 20, false), (8, true)];
 /// Calls that are queued before one wait. They fit in the stream's queue.
 const BURST: usize = 20;
 /// Each size gets about this long, in seconds, for each of the two ways of timing.
@@ -53,7 +55,7 @@ fn rank(_: &str) {
     assert_eq!(comm.with_nccl("a look", borrow).unwrap(), Some(Status::SUCCESS));
     let all_reduce = all_reduce.unwrap();
 
-    for bytes in SIZES {
+    for (bytes, is_raw) in CASES {
         let [input, mut output] =
             [1.0f32, 0.0].map(|value| DeviceBuffer::from_slice(&stream, &vec![value; bytes / 4]).unwrap());
         let (from, into, count) = (input.as_ptr().cast_const().cast(), output.as_ptr().cast(), input.len());
@@ -63,7 +65,13 @@ fn rank(_: &str) {
                 unsafe { all_reduce(from, into, count, DataType::FLOAT32, RedOp::SUM, raw, stream.as_raw()) };
             assert_eq!(status, Status::SUCCESS);
         };
-        let mut ours = || comm.all_reduce_into(&input, &mut output, ReduceOp::Sum).unwrap();
+        // SAFETY: as above.
+        let [raw_input, mut raw_output] =
+            [&input, &output].map(|buffer| unsafe { view(buffer.as_ptr(), count, stream.as_raw()) });
+        let mut ours = || match is_raw {
+            true => comm.all_reduce_into(&raw_input, &mut raw_output, ReduceOp::Sum).unwrap(),
+            false => comm.all_reduce_into(&input, &mut output, ReduceOp::Sum).unwrap(),
+        };
         for (calls, way) in [(1, "one at a time"), (BURST, "back to back")] {
             let mut pair = |ours_first: bool| {
                 let first = ours_first.then(|| turn(&stream, calls, &mut ours));
@@ -78,9 +86,9 @@ fn rank(_: &str) {
                 let direct = median(all.iter().map(|[theirs, _]| theirs[until]));
                 let added = median(all.iter().map(|[theirs, ours]| ours[until] - theirs[until]));
                 let verdict = if added > (0.02 * direct).max(2.0) { MISSED } else { "ok" };
-                let ranks = comm.world_size();
+                let (ranks, buffers) = (comm.world_size(), if is_raw { "raw" } else { "owned" });
                 println!(
-                    "{ranks:5} {bytes:8}  {way:13}  {name:6} {direct:9.2} {added:+8.2} {:6}  {verdict}",
+                    "{ranks:5} {bytes:8}  {buffers:7}  {way:13}  {name:6} {direct:9.2} {added:+8.2} {:6}  {verdict}",
                     all.len()
                 );
             }
@@ -101,7 +109,7 @@ fn main() -> ExitCode {
         }
     }
     let named: Vec<usize> = std::env::args().filter_map(|word| word.parse().ok()).collect();
-    println!("ranks    bytes  calls          until  direct us added us  pairs");
+    println!("ranks    bytes  buffers  calls          until  direct us added us  pairs");
     let mut outcome = ExitCode::SUCCESS;
     for ranks in if named.is_empty() { vec![1, 2] } else { named } {
         let mut job = Job::new("rank", ranks).env("OXCL_BACKEND", "nccl");

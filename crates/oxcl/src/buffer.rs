@@ -27,6 +27,8 @@ pub struct RawBuffer {
     pub(crate) count: usize,
     pub(crate) dtype: DataType,
     pub(crate) memory: Memory,
+    /// The GPU that holds it, where that is certain without asking the driver.
+    pub(crate) gpu: Option<u8>,
 }
 
 // SAFETY: `new` makes its caller answer for every use of the address, on whatever thread.
@@ -44,12 +46,12 @@ impl RawBuffer {
     /// window is freed or dropped, and the program's own accesses must keep apart from those by signals.
     #[inline]
     pub const unsafe fn new(data: *mut u8, count: usize, dtype: DataType, memory: Memory) -> Self {
-        Self { data, count, dtype, memory }
+        Self { data, count, dtype, memory, gpu: None }
     }
 
     /// Stands for a buffer that this rank does not have.
     pub(crate) const fn absent(dtype: DataType, memory: Memory) -> Self {
-        Self { data: std::ptr::null_mut(), count: 0, dtype, memory }
+        Self { data: std::ptr::null_mut(), count: 0, dtype, memory, gpu: None }
     }
 }
 
@@ -105,7 +107,7 @@ macro_rules! buffer {
 
 #[inline]
 fn host<T: Element>(data: *mut T, count: usize) -> RawBuffer {
-    RawBuffer { data: data.cast(), count, dtype: T::DTYPE, memory: Memory::Host }
+    RawBuffer { data: data.cast(), count, dtype: T::DTYPE, memory: Memory::Host, gpu: None }
 }
 
 buffer!([T: Element] [T], |this| host(this.as_ptr().cast_mut(), this.len()), host(this.as_mut_ptr(), this.len()));

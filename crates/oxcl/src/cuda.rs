@@ -151,8 +151,10 @@ impl<T: Element> DeviceBuffer<T> {
 // SAFETY: every use of the elements is queued on their stream, behind any call that was given them.
 unsafe impl<T: Element> Buffer for DeviceBuffer<T> {
     unsafe fn raw(&self) -> RawBuffer {
+        let stream = self.memory.stream();
         // SAFETY: as above.
-        unsafe { view(self.as_ptr(), self.len, self.memory.stream().raw()) }
+        let raw = unsafe { view(self.as_ptr(), self.len, stream.raw()) };
+        RawBuffer { gpu: stream.device().ordinal().try_into().ok(), ..raw }
     }
 }
 

@@ -17,17 +17,18 @@ pub(crate) fn admit(context: &Context, origin: &Origin, request: &Request<'_>) -
         return Err(Error::invalid("the buffers are not in device memory"));
     };
     let used = [
-        ("input", Some(input.data as u64).filter(|_| input.count > 0)),
-        ("output", Some(output.data as u64).filter(|_| output.count > 0)),
-        ("factor", spec.options.factor_at),
+        ("input", Some(input.data as u64).filter(|_| input.count > 0), input.gpu),
+        ("output", Some(output.data as u64).filter(|_| output.count > 0), output.gpu),
+        ("factor", spec.options.factor_at, None),
     ];
     let mut found: Option<(&str, u64, &'static Device)> = None;
-    for (name, address) in used {
+    for (name, address, gpu) in used {
         let Some(address) = address.filter(|&address| found.is_none_or(|(_, known, _)| known != address))
         else {
             continue;
         };
-        let Some(device) = Device::holding(address)? else {
+        let holder = gpu.map_or_else(|| Device::holding(address), |gpu| Device::open(gpu.into()).map(Some));
+        let Some(device) = holder? else {
             return Err(Error::invalid(format!("the {name}, at {address:#x}, is not in any GPU's memory")));
         };
         let (first, _, other) = *found.get_or_insert((name, address, device));
