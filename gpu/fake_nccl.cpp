@@ -120,6 +120,19 @@ int ncclCommSplit(Comm*, int color, int key, Comm** child, Config*) {
   return *child = color < 0 ? nullptr : new Comm{}, TELL("Split=%d,%d", color, key);
 }
 
+// A registration's handle is its size.
+int ncclCommRegister(Comm*, void*, size_t size, size_t* handle) {
+  return is("registration fails") ? 3 : (*handle = size, TELL("Register:%zu", size));
+}
+
+int ncclCommWindowRegister(Comm* comm, void*, size_t size, size_t* handle, int flags) {
+  while (is("call hangs") && !comm->aborted) usleep(1000);
+  return *handle = size, TELL("WindowRegister:%zu,%d", size, flags);
+}
+
+int ncclCommDeregister(Comm*, size_t handle) { return TELL("Deregister:%zu", handle); }
+int ncclCommWindowDeregister(Comm*, size_t handle) { return TELL("WindowDeregister:%zu", handle); }
+
 CALL(AlltoAll, void*, void*, size_t count, int)
 CALL(Gather, void*, void*, size_t count, int, int)
 CALL(Scatter, void*, void*, size_t count, int, int)

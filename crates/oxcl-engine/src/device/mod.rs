@@ -12,6 +12,7 @@
 
 mod admitted;
 mod events;
+mod exit;
 mod gate;
 mod kernels;
 mod lockstep;

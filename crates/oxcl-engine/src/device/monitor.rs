@@ -11,13 +11,13 @@ use oxcl_core::{CallKind, Cause, Signature, lock};
 use oxcl_cuda::Trouble;
 
 use super::events::Lookout;
-use super::timeline::{Entry, Shared};
+use super::timeline::Shared;
 use crate::Work;
 
 const TICK: Duration = Duration::from_millis(2);
 /// Idle ticks before it sleeps for good. Until then, a call need not wake it.
 const IDLE_TICKS: u32 = 25;
-/// The tick while nothing is queued, but graphs may be running.
+/// The tick while nothing is queued, but graphs may be running or a thread waits on the host.
 const GRAPH_TICK: Duration = Duration::from_millis(50);
 /// How long to wait for the watchdog to say why a peer has failed, when a kernel has only seen that it has.
 const NEWS: Duration = Duration::from_secs(1);
@@ -63,7 +63,7 @@ fn diagnose(shared: &Shared) {
     health.report(call, cause);
 }
 
-/// When the device last got further, and how far that was.
+/// When the device last got further or was given work, and how far it had come.
 struct Progress {
     marks: [u64; 3],
     since: Instant,
@@ -71,36 +71,35 @@ struct Progress {
 
 fn enforce_deadline(
     shared: &Shared,
-    oldest: Entry,
-    since: Instant,
+    (call, timeout, since): (Signature, Duration, Instant),
     watched: &[Arc<dyn Watched>],
 ) -> Result<(), Cause> {
     watched.iter().try_for_each(|watched| watched.check())?;
-    let waited = since.max(oldest.queued).elapsed();
+    let waited = since.elapsed();
     // The watchdog knows only which collectives a dead rank has missed, and NCCL need not notice at all.
-    if matches!(oldest.call.kind, CallKind::Send | CallKind::Recv)
+    if matches!(call.kind, CallKind::Send | CallKind::Recv)
         && waited > NEWS
         && let Some(dead @ Cause::Dead { .. }) = shared.context.health.loss(NEWS)
     {
-        let mut awaited = watched.iter().filter_map(|watched| watched.awaited(&oldest.call)).flatten();
+        let mut awaited = watched.iter().filter_map(|watched| watched.awaited(&call)).flatten();
         if awaited.any(|rank| dead.ranks().contains(&rank)) {
             return Err(dead);
         }
     }
-    if waited < oldest.timeout {
+    if waited < timeout {
         return Ok(());
     }
-    let awaited: Option<Vec<_>> = watched.iter().map(|watched| watched.awaited(&oldest.call)).collect();
+    let awaited: Option<Vec<_>> = watched.iter().map(|watched| watched.awaited(&call)).collect();
     let Some(mut ranks) = awaited.map(|lists| lists.concat()) else { return Ok(()) };
     // If nothing waits for a peer, then earlier work holds up this rank's own stream.
     ranks.extend(ranks.is_empty().then(|| shared.context.rank()));
     ranks.sort_unstable();
     ranks.dedup();
-    Err(Cause::Late { ranks, waited: oldest.timeout })
+    Err(Cause::Late { ranks, waited: timeout })
 }
 
-/// Nothing tells when a graph is replayed, so any dead rank may be holding one up.
-fn watch_graphs(shared: &Shared, watched: &[Arc<dyn Watched>]) -> Result<(), Cause> {
+/// Any dead rank may be holding up a replay of a graph, which nothing tells of, or a long wait on the host.
+fn watch_blindly(shared: &Shared, watched: &[Arc<dyn Watched>]) -> Result<(), Cause> {
     match shared.context.health.loss(NEWS) {
         Some(dead @ Cause::Dead { .. }) => Err(dead),
         _ => watched.iter().try_for_each(|watched| watched.check()),
@@ -110,7 +109,7 @@ fn watch_graphs(shared: &Shared, watched: &[Arc<dyn Watched>]) -> Result<(), Cau
 pub(super) fn run(shared: Arc<Shared>) {
     let (board, health) = (&shared.board, &shared.context.health);
     let mut progress = Progress { marks: [0; 3], since: Instant::now() };
-    let (mut watched, mut idle_ticks, mut lookout) = (Vec::new(), 0, None);
+    let (mut watched, mut idle_ticks, mut lookout, mut was_idle) = (Vec::new(), 0, None, true);
     loop {
         let marks = board.marks();
         if marks != progress.marks {
@@ -124,12 +123,19 @@ pub(super) fn run(shared: Arc<Shared>) {
         while state.entries.pop_front_if(|entry| entry.number <= marks[0]).is_some() {}
         watched.clone_from(&state.watched);
         let (oldest, closed, has_graphs) = (state.entries.front().copied(), state.closed, state.has_graphs);
+        let on_host = state.on_host;
         let stopped = failed.then(|| *state.stopped.get_or_insert_with(Instant::now));
         // Under the lock, so that whoever adds the next entry sees it.
         let parks = oldest.is_none() && idle_ticks >= IDLE_TICKS;
         shared.parked.store(parks, Relaxed);
         drop(state);
 
+        // A deadline starts here, which spares each call a look at the clock.
+        if std::mem::replace(&mut was_idle, oldest.is_none()) {
+            progress.since = Instant::now();
+        }
+        let wait = oldest.map(|oldest| (oldest.call, oldest.timeout, progress.since)).or(on_host);
+        let is_blind = has_graphs || on_host.is_some_and(|(.., since)| since.elapsed() > NEWS);
         if oldest.is_some_and(|oldest| oldest.ends_in_event) {
             // If no thread can be started now, the next tick tries again.
             lookout = lookout.or_else(|| Lookout::start(shared.clone()).ok());
@@ -140,16 +146,16 @@ pub(super) fn run(shared: Arc<Shared>) {
         }
         if failed {
             watched.iter().for_each(|watched| watched.release());
-        } else if let Some(oldest) = oldest
-            && let Err(cause) = enforce_deadline(&shared, oldest, progress.since, &watched)
+        } else if let Some(wait) = wait
+            && let Err(cause) = enforce_deadline(&shared, wait, &watched)
         {
-            health.report(Some(oldest.call), cause);
-        } else if has_graphs && let Err(cause) = watch_graphs(&shared, &watched) {
+            health.report(oldest.map(|oldest| oldest.call), cause);
+        } else if is_blind && let Err(cause) = watch_blindly(&shared, &watched) {
             health.report(None, cause);
         }
         match oldest {
             None if closed => break,
-            None if parks && has_graphs => std::thread::park_timeout(GRAPH_TICK),
+            None if parks && (has_graphs || on_host.is_some()) => std::thread::park_timeout(GRAPH_TICK),
             None if parks => std::thread::park(),
             // A stream that never drains, as after a crash of its context, should cost little.
             _ => std::thread::park_timeout(

@@ -107,7 +107,6 @@ pub(super) struct Entry {
     pub number: u64,
     pub call: Signature,
     pub timeout: Duration,
-    pub queued: Instant,
     pub ends_in_event: bool,
 }
 
@@ -120,6 +119,8 @@ pub(super) struct State {
     pub closed: bool,
     /// Whether a call has been captured in a graph, which may be replayed at any time.
     pub has_graphs: bool,
+    /// A call that holds a thread of the program without being queued, with its timeout and its start.
+    pub on_host: Option<(Signature, Duration, Instant)>,
     /// When the host first saw that a kernel or the communicator had failed.
     pub stopped: Option<Instant>,
 }
@@ -189,6 +190,7 @@ impl Timeline {
             probe: OwnedStream::new(device)?,
             events: Events::default(),
         });
+        super::exit::register(&shared);
         let ((alive, freed), watched) = (mpsc::channel(), shared.clone());
         let monitor = oxcl_core::spawn("oxcl-gpu-watch", move || {
             monitor::run(watched);
@@ -245,7 +247,7 @@ impl Timeline {
     }
 
     /// As [`Timeline::submit`], for a call that another library queues. If the stream is being captured, the
-    /// call gets no place in the order and no deadline, since it does not run now.
+    /// call gets no place in the order, since it does not run now, and only its capture has a deadline.
     #[inline]
     pub fn submit_foreign(
         &mut self,
@@ -257,10 +259,26 @@ impl Timeline {
         let own_fault = super::own_fault(&self.shared.context);
         if on.is_captured() {
             lock(&self.shared.state).has_graphs = true;
-            self.monitor.unpark();
-            return self.device().enter().map_err(own_fault).and_then(|_current| body());
+            return self.on_host(call, timeout, body);
         }
         self.enter(on, call, timeout, true, |queue| queue.flush().map_err(own_fault).and_then(|()| body()))
+    }
+
+    /// Runs `body`, which queues nothing to run now but may wait for the ranks that `call` would. The
+    /// communicator fails if it takes longer than `timeout`.
+    pub fn on_host<T>(
+        &mut self,
+        call: Signature,
+        timeout: Duration,
+        body: impl FnOnce() -> Result<T, Cause>,
+    ) -> Result<T, Cause> {
+        let _current = self.device().enter().map_err(super::own_fault(&self.shared.context))?;
+        lock(&self.shared.state).on_host = Some((call, timeout, Instant::now()));
+        self.monitor.unpark();
+        let outcome = body();
+        lock(&self.shared.state).on_host = None;
+        // A wait that an abort has ended may look like a success.
+        self.shared.context.health.check().and(outcome)
     }
 
     #[inline]
@@ -282,7 +300,7 @@ impl Timeline {
             None => {}
         }
         let number = self.last.as_ref().map_or(1, |(last, _)| last.number + 1);
-        let entry = Entry { number, call, timeout, queued: Instant::now(), ends_in_event };
+        let entry = Entry { number, call, timeout, ends_in_event };
         let is_timed = shared.context.note_device_call(number, call);
         lock(&shared.state).entries.push_back(entry);
         shared.board.0.get(Board::QUEUED).store(number, SeqCst);

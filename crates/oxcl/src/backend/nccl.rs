@@ -194,10 +194,19 @@ impl NcclBackend {
         Ok(color_and_key.map(|_| handle))
     }
 
-    /// Lets `call` use the communicator. What it returns is its own affair.
-    pub fn lend(&self, what: &str, call: impl FnOnce(&Nccl, Comm) -> Status) -> Result<Status, Cause> {
+    /// Lets `call` use the communicator for up to `timeout`. What it returns is its own affair.
+    pub fn lend(
+        &self,
+        timeline: &mut Timeline,
+        what: &str,
+        timeout: Duration,
+        call: impl FnOnce(&Nccl, Comm) -> Status,
+    ) -> Result<Status, Cause> {
         tracing::debug!("passing {what} on to NCCL");
-        self.session.call(call)
+        // It may wait for every rank, as the registration of a window does.
+        let mut like = Signature::new(CallKind::Barrier, DataType::U8, 0);
+        like.backend = Backend::Nccl;
+        timeline.on_host(like, timeout, || self.session.call(call))
     }
 
     /// The signature of `transfer`, as the next of its kind with its peer.

@@ -1,6 +1,6 @@
 //! Stream order, refusals, memory, and what a device call leaves as it was.
 
-mod graphs;
+pub mod graphs;
 
 use std::sync::Barrier;
 use std::time::Duration;

@@ -269,4 +269,8 @@ pub fn register(suite: &mut Suite) {
             add(suite, format!("faults::{name}::{how}::{path}"), has_gpu, || drop(job.run()));
         }
     }
+    for how in ["drops", "exits"] {
+        let job = nccl("finished", 2).argument(how);
+        add(suite, format!("faults::finished::{how}::nccl"), has_nccl, || drop(job.run()));
+    }
 }

@@ -1,5 +1,6 @@
 //! Which backend `auto` chooses, and NCCL's errors, with emulated GPUs and the fake NCCL of `gpu/`.
 
+mod registration;
 mod spelling;
 
 use std::time::Duration;
@@ -9,11 +10,34 @@ use oxcl::{Algorithm, Backend, Call, Cause, Communicator, Error, ReduceOp};
 use oxcl_testkit::{Job, Suite};
 
 use crate::add;
+use crate::behaviour::graphs::capture;
 
 const SHORT: Duration = Duration::from_secs(3);
 
 fn fake() -> Result<String, String> {
     std::env::var("TEST_FAKE_NCCL").map_err(|_| "only gpu/check.sh --emulate builds the fake NCCL".to_owned())
+}
+
+fn until_failed(comm: &Communicator) {
+    while comm.check().is_ok() {
+        std::thread::sleep(Duration::from_millis(10));
+    }
+}
+
+/// Rank 1 captures a call for which NCCL waits on the host, and rank 0 never comes. Prints the error.
+fn lone_capture(_: &str) {
+    let comm = Communicator::from_env().unwrap();
+    let stream = Stream::for_rank(&comm).unwrap();
+    comm.prepare(stream.device()).unwrap();
+    let mut data = DeviceBuffer::from_slice(&stream, &[1i32; 4]).unwrap();
+    if comm.rank() == 0 {
+        return until_failed(&comm);
+    }
+    capture(&stream, || {
+        let error = comm.run(Call::all_reduce(&mut data, ReduceOp::Sum).timeout(SHORT)).unwrap_err();
+        assert!(matches!(error.cause(), Some(Cause::Late { ranks, .. }) if ranks == &[0]), "{error}");
+        println!("{error}");
+    });
 }
 
 /// Prints the backend of a sum and of a call that NCCL lacks, or the error of the first that fails.
@@ -58,9 +82,7 @@ fn different_backends(when: &str) {
     }
     _ = sum(backends[comm.rank()]);
     // NCCL may finish the call first.
-    while comm.check().is_ok() {
-        std::thread::sleep(Duration::from_millis(10));
-    }
+    until_failed(&comm);
     let error = comm.close().unwrap_err();
     assert!(matches!(error.cause(), Some(Cause::Mismatch { .. })), "{error}");
     println!("{error}");
@@ -95,6 +117,7 @@ pub fn register(suite: &mut Suite) {
     suite.scenario("named algorithm", named_algorithm);
     suite.scenario("different backends", different_backends);
     suite.scenario("second gpu", second_gpu);
+    suite.scenario("lone capture", lone_capture);
     let on_rank_1 = |mode| job(2).env_by_rank("FAKE_NCCL", |rank| if rank == 1 { mode } else { "" });
     let everywhere = |mode| job(2).env("FAKE_NCCL", mode);
     let cases = [
@@ -129,9 +152,11 @@ pub fn register(suite: &mut Suite) {
         ),
         ("set_up_hangs", everywhere("set-up hangs").argument(3), "waited 3.0s"),
         ("a_call_hangs", everywhere("call hangs").argument(3), "waited 3.0s"),
+        ("a_capture_hangs", job_of("lone capture", 2).env("FAKE_NCCL", "call hangs"), "waited 3.0s"),
         ("the_stream_hangs", everywhere("stream hangs").argument(3), "waited 3.0s"),
     ];
     cases.into_iter().for_each(|(name, job, expected)| expect(suite, name, job, expected));
+    registration::register(suite);
     spelling::register(suite);
 }
 

@@ -75,10 +75,11 @@ impl Communicator {
     #[doc(hidden)]
     pub fn with_nccl(&self, what: &str, call: impl FnOnce(&Nccl, Comm) -> Status) -> Result<Option<Status>> {
         self.dispatcher.check_usable()?;
-        let turn = self.dispatcher.turn(&Options::default());
-        let Some(Gpu { nccl: Some(nccl), timeline, .. }) = &turn.runners.devices.gpu else { return Ok(None) };
-        let _current = timeline.device().enter()?;
-        nccl.lend(what, call).map(Some).map_err(|cause| self.dispatcher.context.health.fail(None, cause))
+        let mut turn = self.dispatcher.turn(&Options::default());
+        let (timeout, gpu) = (turn.patience.timeout, &mut turn.runners.devices.gpu);
+        let Some(Gpu { nccl: Some(nccl), timeline, .. }) = gpu else { return Ok(None) };
+        let status = nccl.lend(timeline, what, timeout, call);
+        status.map(Some).map_err(|cause| self.dispatcher.context.health.fail(None, cause))
     }
 }
 

@@ -135,11 +135,11 @@ struct Ending(Arc<Session>);
 
 impl Drop for Ending {
     fn drop(&mut self) {
-        let mut state = lock(&self.0.state);
-        let (handle, aborter) = (state.handle.take(), state.aborter.take());
-        drop(state);
-        handle.filter(|_| !self.0.context.health.has_failed()).into_iter().for_each(Handle::destroy);
+        // The thread of a split that has failed may still be inside NCCL, and only the aborter waits for it.
+        let aborter = lock(&self.0.state).aborter.take();
         aborter.into_iter().for_each(oxcl_core::join);
+        let handle = lock(&self.0.state).handle.take();
+        handle.filter(|_| !self.0.context.health.has_failed()).into_iter().for_each(Handle::destroy);
     }
 }
 
@@ -182,14 +182,15 @@ impl Session {
     pub fn call(&self, call: impl FnOnce(&Nccl, Comm) -> Status) -> Result<Status, Cause> {
         let ended = || Cause::broken(self.context.rank(), "its NCCL communicator was aborted");
         let mut state = lock(&self.state);
-        let comm = state.handle.as_ref().ok_or_else(ended)?.1;
+        // A call that began after the aborter might get none of the time that it allows.
+        let comm = state.handle.as_ref().filter(|_| state.aborter.is_none()).ok_or_else(ended)?.1;
         state.in_call = true;
         drop(state);
         let mut status = call(self.nccl, comm);
         let mut state = lock(&self.state);
         state.in_call = false;
         // Waking is a system call even if nobody waits.
-        if state.aborter.is_some() {
+        if state.aborter.is_some() || self.context.health.has_failed() {
             self.call_ended.notify_all();
         }
         drop(state);

@@ -83,6 +83,16 @@ fn calls(argument: &str) {
             }
             comm.run(Call::recv(&mut first, peer, 0).queued()).map(drop)
         }
+        "exit" => {
+            comm.barrier().and_then(|()| comm.all_reduce(&mut first, sum)).unwrap();
+            first.stream().synchronize().unwrap();
+            if comm.rank() == 0 {
+                std::process::exit(0);
+            }
+            // A death would fail `check` after a second.
+            std::thread::sleep(super::SHORT);
+            comm.check()
+        }
         _ => unreachable!("{which}"),
     };
     match outcome.and_then(|()| comm.close()) {
@@ -142,6 +152,7 @@ pub fn register(suite: &mut Suite) {
         ),
         ("options", job("send").env("OXCL_NCCL_CONFIG", "maxCTAs=4,netName=IB"), "Init=IB,4 Send:4 end"),
         ("a_sender_dies", job("orphan").env("FAKE_NCCL", "stream hangs"), "rank 0 is dead"),
+        ("an_exit_after_the_stream_is_no_death", job("exit"), "AllReduce:2 end"),
         ("a_send_hangs", job("send").env("FAKE_NCCL", "stream hangs"), "waited 3.0s"),
     ];
     cases.into_iter().for_each(|(name, job, expected)| expect(suite, name, job, expected));
