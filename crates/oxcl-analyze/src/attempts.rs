@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, HashMap};
 use oxcl_core::{Error, Result, mix};
 use oxcl_trace::dump::{Dump, Id};
 
-use crate::words::{count, duration, few};
+use crate::words::{count, duration, few, printable};
 use crate::{Found, Input};
 
 /// How far apart the clocks of two hosts are taken to be, at most, where no call lines them up.
@@ -113,7 +113,8 @@ pub fn choose<'a>(input: &'a Input, wanted: Option<&str>) -> Result<(Attempt<'a>
     let Some(newest) = attempts.first().map(|attempt| attempt.began) else {
         let hint = "Ranks write them to OXCL_TRACE_DIR, as oxcl-*.json. If the job is running, add --refresh"
             .to_owned();
-        return Err(Error::System { message: format!("no dumps were found. {}", unusable.unwrap_or(hint)) });
+        let why = printable(&unusable.unwrap_or(hint));
+        return Err(Error::System { message: format!("no dumps were found. {why}") });
     };
     let list = |attempts: &[Attempt]| {
         let describe = |attempt: &Attempt| {

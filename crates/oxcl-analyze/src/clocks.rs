@@ -40,13 +40,13 @@ fn lead_at_start(job: &Job, side: Side, reference: Side) -> Option<f64> {
 
 pub fn align(job: &mut Job) {
     let (mut aligned, mut widest) = (vec![false; job.ranks.len()], 0f64);
+    let mut seeding = true;
     for measure in [lead, lead_at_start] {
         // A communicator that has no aligned rank yet may have one in the next round.
         let mut progress = true;
         while std::mem::take(&mut progress) {
             for group in 0..job.groups.len() {
                 let sides = &job.groups[group].sides;
-                let seeding = !aligned.contains(&true);
                 let mut candidates: Vec<_> =
                     sides.iter().filter(|side| seeding || aligned[side.rank]).collect();
                 candidates.sort_by_key(|side| (side.comm.collectives.is_empty(), !side.comm.begun));
@@ -58,7 +58,7 @@ pub fn align(job: &mut Job) {
                 for (rank, lead) in leads {
                     job.ranks[rank].zero = job.ranks[rank].zero.wrapping_add_signed((lead * 1e9) as i64);
                     (aligned[rank], aligned[reference.rank], progress) = (true, true, true);
-                    widest = widest.max(lead.abs());
+                    (widest, seeding) = (widest.max(lead.abs()), false);
                 }
             }
         }

@@ -23,7 +23,7 @@ impl Input {
             list(path, DEPTH).map_err(|error| Error::system(format!("read {}", path.display()), &error))?
         {
             match load(&file) {
-                Ok(found) => self.found.push(found),
+                Ok(found) => self.keep(file.display(), found),
                 Err(why) => self.unusable.push(format!("{}: {why}", file.display())),
             }
         }

@@ -1,7 +1,7 @@
 //! One job, put together from its dumps: its ranks, its communicators, and one numbering for both.
 
-use std::collections::HashMap;
-use std::net::SocketAddr;
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::net::{IpAddr, SocketAddr};
 
 use oxcl_core::{Error, Result};
 use oxcl_serve::Unanswered;
@@ -11,7 +11,8 @@ use crate::attempts::Attempt;
 use crate::words::{few, ranks};
 use crate::{Found, Input};
 
-const MOST_RANKS: usize = 1 << 20;
+/// The sizes of all communicators together. A few bytes in a dump can stand for any number of members.
+const MOST_MEMBERS: usize = 1 << 25;
 
 pub struct Job<'a> {
     pub id: Id,
@@ -108,9 +109,6 @@ impl<'a> Job<'a> {
                 .chain([dump.world_size, dump.rank.saturating_add(1)])
         });
         let size = sizes.max().unwrap_or(1);
-        if size > MOST_RANKS {
-            return Err(Error::invalid(format!("a job of {size} ranks is past the limit of {MOST_RANKS}")));
-        }
         let zero = dumps().map(|found| found.dump.started).min().unwrap_or(0);
         let mut job = Self {
             id: attempt.id,
@@ -133,11 +131,19 @@ impl<'a> Job<'a> {
             comms()
                 .for_each(|comm| sides.entry(comm.id).or_default().push((in_job(comm).unwrap_or(own), comm)));
         }
+        let largest =
+            |sides: &Vec<(usize, &Communicator)>| sides.iter().map(|side| side.1.members.len()).max();
+        let members: usize = sides.values().filter_map(largest).sum();
+        if members > MOST_MEMBERS {
+            return Err(Error::invalid(format!(
+                "the job's communicators have {members} members in all, past the limit of {MOST_MEMBERS}"
+            )));
+        }
         job.form_groups(sides.into_values().collect());
         for (&rank, why) in input.unanswered.range(..size) {
             job.ranks[rank].unanswered = job.ranks[rank].dump.is_none().then_some(why);
         }
-        job.note_gaps();
+        job.note_gaps(&input.elsewhere);
         Ok(job)
     }
 
@@ -176,14 +182,21 @@ impl<'a> Job<'a> {
         }
     }
 
-    fn note_gaps(&mut self) {
+    fn note_gaps(&mut self, elsewhere: &BTreeMap<usize, IpAddr>) {
         let absent = self.those(|rank| rank.dump.is_none() && rank.unanswered.is_none());
+        let (unasked, absent): (Vec<_>, Vec<_>) =
+            absent.into_iter().partition(|rank| elsewhere.contains_key(rank));
+        let hosts: BTreeSet<_> = unasked.iter().map(|rank| elsewhere[rank]).collect();
+        let hosts = few(&hosts.iter().map(IpAddr::to_string).collect::<Vec<_>>(), ", ");
         let cut = self.those(|rank| rank.dump.is_some() && !rank.whole);
         let silent = self.ranks.iter().enumerate().filter_map(|(number, rank)| {
             rank.unanswered.map(|(address, why)| format!("rank {number} at {address}: {why}"))
         });
         let silent: Vec<_> = silent.collect();
         let notes = [
+            (!unasked.is_empty()).then(|| {
+                format!("Did not ask {} at {hosts}: add --follow to ask other hosts", ranks(&unasked))
+            }),
             (!absent.is_empty()).then(|| format!("No dump from {}", ranks(&absent))),
             (!cut.is_empty()).then(|| format!("Only part of a dump from {}", ranks(&cut))),
             (!silent.is_empty()).then(|| format!("No answer from {}", few(&silent, "; "))),

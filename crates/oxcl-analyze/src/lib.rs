@@ -18,7 +18,7 @@ mod verdict;
 mod words;
 
 use std::collections::BTreeMap;
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
 use oxcl_core::Result;
@@ -26,6 +26,9 @@ use oxcl_serve::Unanswered;
 use oxcl_trace::dump::Dump;
 
 pub use self::verdict::{Kind, Verdict, Wait};
+
+/// A report takes memory for every rank of its job, whether or not that left a dump.
+const MOST_RANKS: usize = 1 << 18;
 
 /// One process's dump.
 struct Found {
@@ -42,14 +45,31 @@ pub struct Input {
     answered: Vec<usize>,
     /// Ranks that were asked in vain.
     unanswered: BTreeMap<usize, (SocketAddr, Unanswered)>,
-    /// The files that could not be used, and why.
+    /// Whether to ask at hosts that only a rank's answer names.
+    follows: bool,
+    /// The ranks on such hosts that were not asked.
+    elsewhere: BTreeMap<usize, IpAddr>,
+    /// The dumps that could not be used, and why.
     unusable: Vec<String>,
 }
 
 impl Input {
     /// Adds a dump.
     pub fn add(&mut self, dump: Dump) {
-        self.found.push(Found { dump, whole: true });
+        self.keep(format!("process {} on {}", dump.pid, dump.host), Found { dump, whole: true });
+    }
+
+    /// Sets aside a dump whose numbers no job can have, so that it does not spoil the verdict on the others.
+    fn keep(&mut self, source: impl std::fmt::Display, found: Found) {
+        let Dump { rank, world_size, communicators, .. } = &found.dump;
+        let size = communicators.iter().map(|comm| comm.job_size).fold(*world_size, usize::max);
+        if size > MOST_RANKS {
+            self.unusable.push(format!("{source}: a job of {size} ranks is past the limit of {MOST_RANKS}"));
+        } else if *rank >= size.max(1) {
+            self.unusable.push(format!("{source}: a job of {size} ranks has no rank {rank}"));
+        } else {
+            self.found.push(found);
+        }
     }
 }
 

@@ -6,9 +6,10 @@ use std::sync::Mutex;
 use std::time::Duration;
 
 use oxcl_core::{Error, Result, lock};
-use oxcl_serve::{Answer, Token, Unanswered};
+use oxcl_serve::{Answer, Endpoint, Token, Unanswered};
 
 use crate::Input;
+use crate::words::printable;
 
 const PATIENCE: Duration = Duration::from_secs(5);
 const AT_ONCE: usize = 128;
@@ -38,22 +39,45 @@ fn ask_all<T: Send>(
 }
 
 impl Input {
-    /// Adds the dumps of the rank at one of `addresses`, which are those of one name, and of all ranks that it
-    /// knows. `secret` is the job's.
+    /// Lets [`Self::ask`] go on to whatever hosts the first rank names, and show them the secret's token.
+    pub fn follow(&mut self, follows: bool) {
+        self.follows = follows;
+    }
+
+    /// Adds the dumps of the rank at one of `addresses`, which are those of one name, and of the other ranks on
+    /// that host. `secret` is the job's.
     pub fn ask(&mut self, addresses: &[SocketAddr], secret: Option<&str>) -> Result<()> {
         let token = secret.map(Token::of);
         let (address, first) = first_answer(addresses, token.as_ref())?;
         let mut heard: HashSet<_> = self.answered.iter().copied().collect();
         heard.insert(first.rank);
-        let others = first.endpoints.iter().filter(|at| heard.insert(at.rank)).map(|at| {
+        // Rank r listens on rank 0's port plus r, whatever an answer says.
+        let base = |port: u16, rank: usize| usize::from(port).checked_sub(rank);
+        let own = base(address.port(), first.rank);
+        let in_place = |at: &&Endpoint| own.is_some() && base(at.port, at.rank) == own;
+        let mut others = Vec::new();
+        for at in first.endpoints.iter().filter(in_place).filter(|at| heard.insert(at.rank)) {
             let mut address = address;
-            at.host.into_iter().for_each(|host| address.set_ip(host));
             address.set_port(at.port);
-            (at.rank, address)
-        });
-        let others = ask_all(others.collect(), token.as_ref(), false);
+            match at.host {
+                Some(host) if self.follows || addresses.iter().any(|named| named.ip() == host) => {
+                    address.set_ip(host)
+                }
+                Some(host) => {
+                    self.elsewhere.insert(at.rank, host);
+                    continue;
+                }
+                None => {}
+            }
+            others.push((at.rank, address));
+        }
+        let others = ask_all(others, token.as_ref(), false);
         for (rank, address, answer) in others.into_iter().chain([(first.rank, address, Ok(first))]) {
             match answer {
+                Ok(answer) if answer.rank != rank => {
+                    let why = Unanswered::Failed("a rank of another job listens there".to_owned());
+                    self.unanswered.insert(rank, (address, why));
+                }
                 Ok(answer) => {
                     self.unanswered.remove(&rank);
                     self.answered.push(rank);
@@ -84,13 +108,15 @@ fn first_answer(addresses: &[SocketAddr], token: Option<&Token>) -> Result<(Sock
         let targets = steps.flat_map(|by| addresses.iter().filter_map(move |address| step(address, by)));
         let mut answers = ask_all(targets.collect(), token, true);
         answers.sort_by_key(|(step, _, answer)| (matches!(answer, Err(Unanswered::Absent)), *step));
-        for (_, address, answer) in answers {
+        for (step, address, answer) in answers {
             match answer {
+                // Its job's ports begin above the given one.
+                Ok(answer) if answer.rank < step.into() => {}
                 Ok(answer) => return Ok((address, answer)),
                 Err(why @ Unanswered::Refused) => {
                     return Err(Error::invalid(format!("cannot ask {address}: {why}")));
                 }
-                Err(why) => _ = complaint.get_or_insert(format!("{address}: {why}")),
+                Err(why) => _ = complaint.get_or_insert(printable(&format!("{address}: {why}"))),
             }
         }
     }

@@ -168,6 +168,8 @@ impl<'a> Scene<'a> {
                 knots,
             });
         }
+        // Ranks that all made different calls have a knot each, and miss the same ranks.
+        let mut absent = BTreeMap::new();
         for knot in
             scene.knots.iter_mut().filter(|knot| knot.collective && met[knot.group] < Some(knot.call.seq))
         {
@@ -177,8 +179,9 @@ impl<'a> Scene<'a> {
                     group.sides.binary_search_by_key(&number, |side| side.rank).map(|at| group.sides[at]);
                 side.is_ok_and(|side| has_entered(&job.ranks[number], side, knot.call.seq, cut))
             };
-            knot.absent =
-                crate::job::sorted(group.members.iter().flatten().copied().filter(|rank| !entered(rank)));
+            let find =
+                || crate::job::sorted(group.members.iter().flatten().copied().filter(|rank| !entered(rank)));
+            knot.absent = absent.entry((knot.group, knot.call.seq)).or_insert_with(find).clone();
         }
         scene
     }

@@ -39,6 +39,9 @@ pub struct Args {
     /// Ask running ranks for new dumps first, even if no dump shows that there are any
     #[arg(long)]
     refresh: bool,
+    /// Also ask the job's other hosts, at the addresses that the given rank reports
+    #[arg(long)]
+    follow: bool,
 }
 
 enum Source {
@@ -116,6 +119,7 @@ impl Args {
             }
         }
         let (mut input, secret) = (self.read(&paths)?, config.get(&settings::SECRET));
+        input.follow(self.follow);
         let mut errors: Vec<_> =
             ranks.iter().filter_map(|rank| input.ask(rank, secret.as_deref()).err()).collect();
         // A host that is down, or a job that has ended, is no reason to ignore the other sources.

@@ -10,11 +10,14 @@ use thrift::server::TProcessor;
 use crate::Site;
 use crate::idl::{self, CommsTracingServiceSyncHandler, CommsTracingServiceSyncProcessor};
 
+/// Room for a list is taken before its items are read, and each takes far more than its one byte on the wire.
+const LONGEST_LIST: usize = 1 << 17;
+
 /// Refuses lengths past `bytes` before anything is allocated for them.
 pub fn within(bytes: usize) -> TConfiguration {
     let (most, config) = (Some(bytes), TConfiguration::builder().max_recursion_depth(Some(16)));
-    let config =
-        config.max_message_size(most).max_frame_size(most).max_string_size(most).max_container_size(most);
+    let config = config.max_message_size(most).max_frame_size(most).max_string_size(most);
+    let config = config.max_container_size(Some(bytes.min(LONGEST_LIST)));
     config.build().expect("a frame is no longer than a message")
 }
 

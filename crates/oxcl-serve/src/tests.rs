@@ -99,6 +99,7 @@ fn long_requests_are_refused_without_waiting_for_them() {
     let header = format!("GET /metrics HTTP/1.1\r\nX: {}", "x".repeat(9000));
     assert!(exchange(&server, header.as_bytes()).starts_with("HTTP/1.1 431"));
     assert_eq!(exchange(&server, b"\x00\x10\x00\x00"), "");
+    assert_eq!(exchange(&server, b"\x00\x00\x00\x00"), "");
     assert_eq!(exchange(&server, b"\x80\x01\x00\x01\x7f\xff\xff\xff"), "");
     assert!(exchange(&server, &[CALL, b"\x0b\x00\x01\x7f\xff\xff\xff"].concat()).contains("SizeLimit"));
     assert!(exchange(&server, &[CALL, &b"\x0c\x00\x09".repeat(100)].concat()).contains("DepthLimit"));
@@ -150,6 +151,20 @@ fn damaged_calls_harm_only_their_own_connection() {
     }
     assert!((1..300).contains(&answered));
     still_answers(&server);
+}
+
+#[test]
+fn an_answer_that_promises_a_giant_list_is_refused() {
+    let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    let address = listener.local_addr().unwrap();
+    let peer = std::thread::spawn(move || {
+        let mut socket = listener.accept().unwrap().0;
+        let reply = b"\x80\x01\x00\x02\x00\x00\x00\x0cgetCommState\x00\x00\x00\x01\x0c\x00\x00";
+        socket.write_all(&[reply, &b"\x0f\x00\x08\x0c\x0f\x00\x00\x00"[..]].concat()).unwrap();
+        until_closed(socket)
+    });
+    assert!(matches!(ask(address, None, false, PATIENCE), Err(Unanswered::Failed(_))));
+    peer.join().unwrap();
 }
 
 #[test]

@@ -1,6 +1,6 @@
 //! Opens the port that `OXCL_SERVE` asks for. A process has one, from its first start-up until it ends.
 
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::sync::{Arc, Mutex};
 
 use oxcl_core::fork::Maker;
@@ -59,13 +59,17 @@ pub(crate) fn start(context: &Context) -> Result<()> {
         return Ok(());
     }
     let (own, bound) = (peers.card(peers.rank()), server.address().ip());
+    // An address that every host has, such as that of Docker's bridge, names none of them.
+    let leads_away = |ip: &&IpAddr| !ip.is_loopback() && !own.addresses().contains(ip);
     let endpoint = |rank| {
         let card = peers.card(rank);
         let host = match card.shares_network_with(own) {
             true => None,
             false if bound.is_loopback() => return None,
             // A socket of IPv6 takes both families, as a rule.
-            false => Some(*card.addresses().iter().find(|ip| ip.is_ipv4() || bound.is_ipv6())?),
+            false => {
+                Some(*card.addresses().iter().filter(leads_away).find(|ip| ip.is_ipv4() || bound.is_ipv6())?)
+            }
         };
         Some(Endpoint { rank, host, port: site.port_of(rank)? })
     };

@@ -47,9 +47,9 @@ pub fn waiting(job: &Job, scene: &Scene) -> Waiting {
     }
     for knot in &scene.knots {
         // One rank stands for each band, or thousands that wait for thousands would take millions of steps.
-        let bands = || knot.waiters.chunk_by(|a, b| a / band == b / band);
+        let bands: Vec<_> = knot.waiters.chunk_by(|a, b| a / band == b / band).collect();
         for &late in &knot.absent {
-            bands().for_each(|waiters| {
+            bands.iter().for_each(|waiters| {
                 note(waiters[0], late, knot.seconds * waiters.len() as f64 / knot.absent.len() as f64)
             });
         }

@@ -1,5 +1,6 @@
 //! Verdicts on dumps that are missing, damaged, mixed up or from clocks that differ.
 
+mod asking;
 mod made_up;
 
 use std::path::PathBuf;
@@ -183,6 +184,42 @@ fn names_stay_text_and_a_large_job_fits_a_screen() {
     assert!(text.lines().count() < 20 && text.lines().all(|line| line.len() < 160), "{text}");
     assert_eq!(serde_json::from_str::<Value>(&json).unwrap()["hosts"][0], "node-037\x1b[2J\n\u{202e}");
     assert_eq!((page.matches("</script>").count(), page.matches("<!--").count()), (2, 0));
+}
+
+#[test]
+fn a_dump_with_impossible_numbers_is_set_aside() {
+    let edits: [fn(&mut Dump); 3] = [
+        |dump| dump.world_size = 1 << 40,
+        |dump| dump.communicators[0].job_size = 1 << 20,
+        |dump| dump.rank = 5000,
+    ];
+    for edit in edits {
+        let mut dumps = hung(1, 4, 2);
+        edit(&mut dumps[1]);
+        let notes = expect(dumps, Kind::Stuck, &[2]).notes;
+        assert!(notes[0] == "No dump from rank 1" && notes[1].starts_with("Could not use"), "{notes:?}");
+    }
+}
+
+#[test]
+fn a_small_dump_cannot_ask_for_gigabytes() {
+    let mut dump = job(1, 2, 0, None).remove(0);
+    let mut comm = dump.communicators.remove(0);
+    (comm.job_size, comm.members) = (1 << 18, (0..1 << 18).collect());
+    for id in 1..=1000 {
+        comm.id = Id(id);
+        dump.communicators.push(comm.clone());
+    }
+    let error = analyze(&input([dump]), &Options::default()).err().unwrap().to_string();
+    assert!(error.contains("262144000 members in all"), "{error}");
+}
+
+#[test]
+fn names_stay_text_in_errors() {
+    let mut dump = job(1, 2, 0, None).remove(0);
+    (dump.host, dump.rank) = ("\x1b[2J".to_owned(), 9);
+    let error = analyze(&input([dump]), &Options::default()).err().unwrap().to_string();
+    assert!(error.contains("on \\u{1b}[2J: a job of 2 ranks has no rank 9"), "{error:?}");
 }
 
 #[test]
