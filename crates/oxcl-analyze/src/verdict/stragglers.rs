@@ -44,9 +44,16 @@ impl Occupation {
         Self { stretches, horizon: full.map(|calls| rank.at(calls[0].enqueued)).fold(f64::MIN, f64::max) }
     }
 
-    /// A clock that stands still during calls.
-    fn outside_until(&self, time: f64) -> f64 {
-        let last = self.stretches[..self.stretches.partition_point(|stretch| stretch.0 <= time)].last();
+    /// A clock that stands still during calls. `begun` is how many stretches had begun at its last reading.
+    fn outside_until(&self, time: f64, begun: &mut usize) -> f64 {
+        // Readings go forward in small steps. With thousands of ranks, a search would miss the cache at each of its own.
+        while self.stretches.get(*begun).is_some_and(|next| next.0 <= time) {
+            *begun += 1;
+        }
+        if self.stretches[..*begun].last().is_some_and(|last| last.0 > time) {
+            *begun = self.stretches.partition_point(|stretch| stretch.0 <= time);
+        }
+        let last = self.stretches[..*begun].last();
         time - last.map_or(0.0, |&(start, end, before)| before + end.min(time) - start)
     }
 }
@@ -84,9 +91,13 @@ fn charges(job: &Job, at: usize, group: &Group, occupations: &[Occupation]) -> V
     let mut rows = table.rows(job, is_meeting).map(|row| row.1).filter(|spans| spans[0].1 >= horizon);
     let Some(mut previous) = rows.next().filter(|spans| spans.len() > 1) else { return Vec::new() };
     let (mut accounts, mut calls, began) = (vec![Account::default(); table.sides.len()], 0, previous[0].1);
+    let first =
+        |(each, span): (&&Occupation, &(f64, f64))| each.stretches.partition_point(|at| at.0 <= span.1);
+    let mut begun: Vec<_> = occupations.iter().zip(&previous).map(first).collect();
     for spans in rows {
         let between = |at: usize| {
-            occupations[at].outside_until(spans[at].0) - occupations[at].outside_until(previous[at].1)
+            let left = occupations[at].outside_until(previous[at].1, &mut begun[at]);
+            occupations[at].outside_until(spans[at].0, &mut begun[at]) - left
         };
         let outside: Vec<_> = (0..spans.len()).map(between).collect();
         let (usual, arrival) = (median(outside.iter().copied()), median(spans.iter().map(|span| span.0)));
