@@ -188,6 +188,8 @@ pub(crate) struct RecentRoutes {
     slots: [Option<([u64; 3], Route)>; 64],
     /// See [`Policy::cuts`].
     cuts: Option<Vec<u64>>,
+    /// Recent sizes and their bands, so that a lookup takes no longer with many rules. Size 0 is in band 0.
+    bands: [(usize, u64); 64],
 }
 
 impl RecentRoutes {
@@ -196,25 +198,35 @@ impl RecentRoutes {
     }
 
     pub fn under(policy: &Policy) -> Self {
-        Self { slots: std::array::from_fn(|_| None), cuts: policy.cuts() }
+        Self { slots: std::array::from_fn(|_| None), cuts: policy.cuts(), bands: [(0, 0); 64] }
+    }
+
+    /// A number that sizes share only if they get the same choice.
+    #[cold]
+    fn band(cuts: Option<&[u64]>, bytes: usize) -> u64 {
+        // Neither term falls as the size grows, so sizes with one sum share their class and their rules.
+        cuts.map_or(bytes as u64, |cuts| {
+            u64::from(size_class(bytes)) + cuts.partition_point(|&cut| cut <= bytes as u64) as u64
+        })
     }
 
     #[inline]
     pub fn get(&mut self, planner: &Planner, request: &Request<'_>) -> &Route {
-        let (options, bytes) = (&request.spec.options, request.bytes as u64);
-        // Neither term falls as the size grows, so sizes with one sum share their class and their rules.
-        let band = self.cuts.as_ref().map_or(bytes, |cuts| {
-            u64::from(size_class(request.bytes)) + cuts.partition_point(|&cut| cut <= bytes) as u64
-        });
+        let (options, bytes) = (&request.spec.options, request.bytes);
+        let (size, band) = &mut self.bands[(oxcl_core::mix(0, bytes as u64) >> 58) as usize];
+        if *size != bytes {
+            (*size, *band) = (bytes, Self::band(self.cuts.as_deref(), bytes));
+        }
         let choices = u64::from(options.registered)
             | u64::from(options.backend.is_some()) << 1
             | options.algorithm.map_or(0, |algorithm| algorithm as u64 + 1) << 2
             | options.protocol.map_or(0, |protocol| protocol as u64 + 1) << 8
             | (options.channels.unwrap_or(0) as u64) << 16
             | u64::from(options.grouped) << 32;
-        let key = [request.signature.to_words()[2], choices, band];
+        let key = [request.signature.to_words()[2], choices, *band];
         let slot = &mut self.slots[(key.into_iter().fold(0, oxcl_core::mix) >> 58) as usize];
-        slot.take_if(|(known, _)| *known != key);
+        // Word by word, which keeps the key in registers.
+        slot.take_if(|(known, _)| (known[0] ^ key[0]) | (known[1] ^ key[1]) | (known[2] ^ key[2]) != 0);
         &slot.get_or_insert_with(|| (key, planner.route(request))).1
     }
 }
