@@ -15,8 +15,11 @@ use oxcl_schedule::{Fabric, Pattern, Topology, keeps_order, ranking};
 use crate::backend::ctran_hint;
 use crate::{Candidate, Choice, Explanation, Query, Reasons, Rule, Table, Tuner};
 
-/// Up to this many bytes, a flag in every cache line is quicker than a buffer.
-const LOW_LATENCY_BYTES: usize = 256;
+/// Up to this many bytes, a flag in every cache line is quicker than a buffer. The limits are measured, and each
+/// must end a [`size_class`].
+fn low_latency_bytes(kind: CallKind) -> usize {
+    if matches!(kind, CallKind::Reduce | CallKind::Gather | CallKind::Scatter) { 256 } else { 64 }
+}
 
 /// The cost model tells sizes apart only by their power of two, so that few choices need remembering.
 #[inline]
@@ -47,7 +50,7 @@ impl Site<'_> {
     /// Every way to run the call, best first.
     pub fn candidates(&self, query: &Query) -> Vec<Candidate> {
         let mut protocols = [Protocol::Simple, Protocol::LowLatency];
-        protocols.rotate_left(usize::from(query.bytes <= LOW_LATENCY_BYTES && !query.pairwise));
+        protocols.rotate_left(usize::from(query.bytes <= low_latency_bytes(query.kind) && !query.pairwise));
         let order_matters = query.op.is_some_and(|op| op.depends_on_order(query.dtype));
         let with_each_protocol = |(algorithm, predicted_us)| {
             let pattern = Pattern { kind: query.kind, algorithm, root: 0, pairwise: query.pairwise };

@@ -99,6 +99,17 @@ fn precedence(_: &str) {
     comm.barrier().unwrap();
 }
 
+/// More sizes than are remembered, twice over, and then the protocol on both sides of its limit.
+fn each_size_gets_its_own_choice(comm: &Communicator) {
+    for from in (0..200).step_by(20) {
+        comm.set_override(Rule::new(CallKind::AllReduce, from..from + 10).algorithm(Ring)).unwrap();
+    }
+    for bytes in (0..200).chain((0..200).rev()) {
+        assert_eq!(sum(comm, bytes).algorithm == Some(Ring), bytes % 20 < 10, "{bytes}");
+    }
+    assert_eq!([64, 65].map(|bytes| sum(comm, bytes).protocol), [Protocol::LowLatency, Protocol::Simple]);
+}
+
 fn only_naming_ring_changes_the_order(comm: &Communicator) {
     let all_but_ring = "^one-shot,two-shot,two-level,tree,halving-doubling";
     for (list, uses_ring) in [("Ring", true), ("Ring,Tree", false), (all_but_ring, false)] {
@@ -205,6 +216,7 @@ fn buffer_size_cuts_messages(comm: &Communicator) {
 pub fn register(suite: &mut Suite) {
     add(suite, "each_hint_changes_the_next_call", live_hints, |job| job);
     add(suite, "changes_keep_the_order_of_calls", changes_keep_the_order_of_calls, |job| job);
+    add(suite, "each_size_gets_its_own_choice", each_size_gets_its_own_choice, |job| job);
     add(suite, "only_naming_ring_changes_the_order", only_naming_ring_changes_the_order, |job| job);
     add(suite, "hints_send_a_kind_of_call_to_a_backend", backend_hints, |job| job);
     add(suite, "channels_are_sockets", channels_are_sockets, |job| job.env("OXCL_TRANSPORT", "tcp"));
