@@ -121,14 +121,25 @@ fn race(args: &Args, comm: &Communicator, place: &Place, entrants: &[Entrant]) -
         }
     }
     let bytes = (work.shape.count * args.dtype.size()) as u64;
-    // One that dropped out missed what the machine did later, so it is slowed as much as the leader was.
-    let leader = running.iter().map(|&at| &samples[at]).min_by(|a, b| median(a).total_cmp(&median(b)));
-    let leader = leader.expect("the best never drops out");
-    let timed = |(entrant, samples): (&Entrant, &Vec<f64>)| {
-        let drift = median(leader) / median(&leader[..samples.len()]);
-        Timing { bytes, time_us: median(samples) * drift.max(1.0), ..entrant.timing }
+    let timed = |(entrant, time_us): (&Entrant, f64)| Timing { bytes, time_us, ..entrant.timing };
+    Ok(entrants.iter().zip(typical_times(&samples, &running)).map(timed).collect())
+}
+
+/// Each entrant's time, from its `samples` by round. The `finishers` have one for every round.
+///
+/// A machine's speed may change during a race, and plain medians could then come from different spells. So each
+/// sample is taken relative to the finishers' in its own round.
+fn typical_times(samples: &[Vec<f64>], finishers: &[usize]) -> Vec<f64> {
+    let level = |round: usize| {
+        let logs = finishers.iter().map(|&at| samples[at][round].ln());
+        (logs.sum::<f64>() / finishers.len() as f64).exp().max(f64::MIN_POSITIVE)
     };
-    Ok(entrants.iter().zip(&samples).map(timed).collect())
+    let levels: Vec<_> = (0..samples[finishers[0]].len()).map(level).collect();
+    let typical = |times: &Vec<f64>| {
+        let ratios: Vec<_> = times.iter().zip(&levels).map(|(time, level)| time / level).collect();
+        median(&ratios) * median(&levels)
+    };
+    samples.iter().map(typical).collect()
 }
 
 pub(super) fn measure(args: &Args, comm: &Communicator) -> Result<Vec<Timing>> {
@@ -149,4 +160,20 @@ pub(super) fn measure(args: &Args, comm: &Communicator) -> Result<Vec<Timing>> {
         bar.inc(1);
     }
     Ok(timings)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::typical_times;
+
+    #[test]
+    fn a_change_of_speed_favours_nobody() {
+        // The machine halves its speed in the third round, between two equals. A third has dropped out by then.
+        let samples = [vec![1.0, 1.0, 1.0, 2.0, 2.0], vec![1.0, 1.0, 2.0, 2.0, 2.0], vec![3.0, 3.0]];
+        let times = typical_times(&samples, &[0, 1]);
+        assert!(
+            (times[1] / times[0] - 1.0).abs() < 1e-9 && (times[2] / times[0] - 3.0).abs() < 1e-9,
+            "{times:?}"
+        );
+    }
 }
