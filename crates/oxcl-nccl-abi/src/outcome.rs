@@ -86,7 +86,7 @@ impl Failure {
         let mut last = lock(&LAST_OF_PROCESS);
         if *last != self.message {
             last.clone_from(&self.message);
-            tracing::warn!("{}", self.message);
+            oxcl_core::warn!("{}", self.message);
         }
         _ = LAST_OF_THREAD.try_with(|last| last.replace(Some(self.message)));
         self.status

@@ -141,7 +141,7 @@ fn admit(listener: &TcpListener, site: &Arc<Site>, limits: Limits, stopping: &At
         let weak = Arc::downgrade(&connection);
         let thread = oxcl_core::spawn("oxcl-answer", move || {
             if let Err(error) = converse(&connection, &site, limits) {
-                tracing::debug!("dropped a client of OXCL_SERVE: {error}");
+                oxcl_core::debug!("dropped a client of OXCL_SERVE: {error}");
             }
         });
         open.extend(thread.ok().map(|thread| (weak, thread)));

@@ -19,26 +19,27 @@ pub fn say(message: impl Display) {
 
 /// Prints the log on stderr from now on, unless the process already has a `tracing` subscriber.
 ///
-/// `OXCL_LOG` or `NCCL_DEBUG` sets the level, which is `warn` otherwise. If one of them is set, the first
-/// communicator does this by itself.
+/// `OXCL_LOG` or `NCCL_DEBUG` sets the level, which is `warn` otherwise. If one of them is set, the log is
+/// printed without this call, for as long as there is no subscriber.
 pub fn print_log() {
     // Not through `Config`, which may have a warning to log as it is read.
     let variables = [&settings::LOG, &settings::NCCL_DEBUG].into_iter().flat_map(|one| one.spec.variables);
     let level = variables.filter_map(|name| std::env::var(name).ok()?.parse().ok()).next();
-    print_from(level.unwrap_or(LogLevel::Warn));
+    _ = tracing::subscriber::set_global_default(Printer);
+    set_level(level.unwrap_or(LogLevel::Warn));
 }
 
-/// Prints the log if `config` names a level.
+/// If `config` names a level, prints the log whenever the program has no subscriber.
 pub fn configure(config: &Config) {
-    config.get(&settings::LOG).or(config.get(&settings::NCCL_DEBUG)).into_iter().for_each(print_from);
+    if let Some(level) = config.get(&settings::LOG).or(config.get(&settings::NCCL_DEBUG)) {
+        oxcl_core::log::fall_back_on(|| Printer.into());
+        set_level(level);
+    }
 }
 
-fn print_from(level: LogLevel) {
-    let changed = LEVEL.swap(level as u8, Relaxed) != level as u8;
-    if !tracing::dispatcher::has_been_set() {
-        _ = tracing::subscriber::set_global_default(Printer);
-    } else if changed {
-        tracing::callsite::rebuild_interest_cache();
+fn set_level(level: LogLevel) {
+    if LEVEL.swap(level as u8, Relaxed) != level as u8 {
+        oxcl_core::log::with_subscriber(tracing::callsite::rebuild_interest_cache);
     }
 }
 

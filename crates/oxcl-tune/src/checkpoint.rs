@@ -72,7 +72,7 @@ impl Checkpoint {
             Self::settings().filter(|spec| spec.shared && !spec.same(self.value(spec), config.text(spec)))
         {
             let (saved, now) = (self.value(spec), config.describe(spec));
-            tracing::warn!("the checkpoint has {}={saved}, but {now} {why}", spec.hint);
+            oxcl_core::warn!("the checkpoint has {}={saved}, but {now} {why}", spec.hint);
         }
     }
 

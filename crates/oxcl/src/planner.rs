@@ -132,7 +132,12 @@ impl Planner {
         (query.grouped, query.registered) = (options.grouped.max(1) as usize, options.registered);
         let (policy, given) =
             (self.policy(), Choice::new(options.algorithm, options.protocol, options.channels));
-        let mut decision = policy.decide(&query, given, &self.site(), tracing::event_enabled!(Level::TRACE));
+        let mut decision = policy.decide(
+            &query,
+            given,
+            &self.site(),
+            oxcl_core::log::with_subscriber(|| tracing::event_enabled!(Level::TRACE)),
+        );
         if options.backend.is_some() {
             (decision.backend, decision.reasons.backend) =
                 (options.backend, "the call's own option".to_owned());
@@ -177,9 +182,9 @@ impl Planner {
 
 fn log(Query { kind, bytes, .. }: &Query, decision: &Explanation) {
     let parts = || decision.parts().map(|(part, value, why)| format!("{part} {value} ({why})")).join(", ");
-    tracing::info!("{kind} of {bytes} bytes: {}", parts());
+    oxcl_core::info!("{kind} of {bytes} bytes: {}", parts());
     for what in &decision.passed_over {
-        tracing::trace!("{kind} of {bytes} bytes: passed over {what}");
+        oxcl_core::trace!("{kind} of {bytes} bytes: passed over {what}");
     }
 }
 

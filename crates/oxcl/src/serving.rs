@@ -44,7 +44,7 @@ pub(crate) fn open(config: &Config, launch: &Launch) -> Result<()> {
         problem: format!("{world_size} ranks need ports past 65535"),
     })?;
     let server = Server::start(SocketAddr::new(first.ip(), port), site.clone(), Limits::default())?;
-    tracing::info!("rank {rank} serves traces and metrics on {}", server.address());
+    oxcl_core::info!("rank {rank} serves traces and metrics on {}", server.address());
     // What a forked child inherited has no thread behind it, and is not the child's to stop.
     std::mem::forget(serving.replace(Serving { maker: Maker::this_process(), server, site }));
     Ok(())

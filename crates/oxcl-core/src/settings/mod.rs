@@ -269,7 +269,7 @@ impl Config {
 pub fn warn_once(message: String) {
     static SAID: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
     if crate::lock(&SAID).insert(message.clone()) {
-        tracing::warn!("{message}");
+        crate::warn!("{message}");
     }
 }
 
@@ -279,7 +279,7 @@ fn warn_of_unknown_variables() {
         let known = || all().flat_map(|spec| spec.variables.iter().copied());
         for name in std::env::vars_os().filter_map(|(name, _)| name.into_string().ok()) {
             if name.starts_with("OXCL_") && !known().any(|known| known == name) {
-                tracing::warn!("{name} is not a setting; the nearest is {}", nearest(&name, known()));
+                crate::warn!("{name} is not a setting; the nearest is {}", nearest(&name, known()));
             }
         }
     });

@@ -58,11 +58,11 @@ fn emit(level: Level, message: impl Fn() -> String) {
     match level {
         Level::WARN | Level::ABORT => {
             let message = message();
-            tracing::warn!(target: "oxcl::plugin", "{message}");
+            oxcl_core::warn!(target: "oxcl::plugin", "{message}");
             let _ = WARNING.try_with(|warning| warning.set(Some(message)));
         }
-        Level::VERSION | Level::INFO => tracing::info!(target: "oxcl::plugin", "{}", message()),
-        _ => tracing::trace!(target: "oxcl::plugin", "{}", message()),
+        Level::VERSION | Level::INFO => oxcl_core::info!(target: "oxcl::plugin", "{}", message()),
+        _ => oxcl_core::trace!(target: "oxcl::plugin", "{}", message()),
     }
 }
 

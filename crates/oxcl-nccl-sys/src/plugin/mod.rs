@@ -145,8 +145,8 @@ impl Plugin {
         match Self::load(kind, name, versions) {
             Ok(plugin) => return Ok(Some(plugin)),
             Err(error) if name.is_some() => return Err(error),
-            Err(error @ Error { problem: Problem::Missing(_), .. }) => tracing::debug!("{error}"),
-            Err(error) => tracing::warn!("{error}; going on without it"),
+            Err(error @ Error { problem: Problem::Missing(_), .. }) => oxcl_core::debug!("{error}"),
+            Err(error) => oxcl_core::warn!("{error}; going on without it"),
         }
         Ok(None)
     }

@@ -127,7 +127,7 @@ impl<'a> Leader<'a> {
         }
         let replaced = self.replaced_ranks();
         if verdict.is_ok() && !replaced.is_empty() {
-            tracing::warn!("{}: not the same process as in the previous group", Ranks(&replaced));
+            oxcl_core::warn!("{}: not the same process as in the previous group", Ranks(&replaced));
         }
         Ok(Some(verdict))
     }

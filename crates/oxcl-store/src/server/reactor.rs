@@ -77,7 +77,7 @@ impl Reactor {
             ];
             match self.poll.poll(&mut events, timeouts.into_iter().flatten().min()) {
                 Err(error) if error.kind() != ErrorKind::Interrupted => {
-                    return tracing::error!("the store's server stops: {error}");
+                    return oxcl_core::error!("the store's server stops: {error}");
                 }
                 _ => {}
             }
@@ -130,7 +130,7 @@ impl Reactor {
         self.accept_after = self.accept_after.or(Some(ACCEPT_RETRY));
         if !std::mem::replace(&mut self.starved, true) {
             let why = Error::system("accept a client of the store", error).to_string();
-            tracing::warn!("{why}");
+            oxcl_core::warn!("{why}");
             _ = self.table.set(&raw_key(STARVED), why.as_bytes());
         }
     }
@@ -144,7 +144,7 @@ impl Reactor {
     fn admit(&mut self, mut session: Session) {
         let limit = self.options.max_connections;
         if self.sessions.len() >= limit && !self.evict_stranger(Duration::ZERO) {
-            return tracing::warn!("the store refused a client: its limit is {limit} connections");
+            return oxcl_core::warn!("the store refused a client: its limit is {limit} connections");
         }
         self.last_id += 1;
         let (id, interest) = (self.last_id, Interest::READABLE | Interest::WRITABLE);
@@ -183,9 +183,9 @@ impl Reactor {
             Turn::Refused(why) => {
                 let peer = session.stream.peer_addr().map_or("a client".into(), |peer| peer.to_string());
                 if session.is_admitted() {
-                    tracing::warn!("the store hung up on {peer}: {why}");
+                    oxcl_core::warn!("the store hung up on {peer}: {why}");
                 } else {
-                    tracing::debug!("the store hung up on {peer}: {why}");
+                    oxcl_core::debug!("the store hung up on {peer}: {why}");
                 }
                 self.close(id);
             }

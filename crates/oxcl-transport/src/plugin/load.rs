@@ -253,7 +253,7 @@ impl Network {
         if required {
             return Err(reason);
         }
-        tracing::warn!("{reason}; going on without it");
+        oxcl_core::warn!("{reason}; going on without it");
         Ok(None)
     }
 

@@ -68,7 +68,7 @@ impl Fabric {
         let is_far = |card: &Card| card.host() != cards[rank].host();
         if !everywhere && !cards.iter().any(is_far) {
             if let Some(problem) = &cards[rank].net_problem {
-                tracing::warn!("{problem}; going on without it, since the job is on one host");
+                oxcl_core::warn!("{problem}; going on without it, since the job is on one host");
             }
             return Ok(None);
         }
@@ -86,7 +86,7 @@ impl Fabric {
             if everywhere {
                 return Err(Error::Startup { message, ranks });
             }
-            tracing::warn!("{message}, so TCP carries the traffic between hosts");
+            oxcl_core::warn!("{message}, so TCP carries the traffic between hosts");
             return Ok(None);
         };
         let offers = || cards.iter().filter_map(|card| card.net.as_ref());
@@ -100,7 +100,7 @@ impl Fabric {
             slice,
             patience: config.get(&settings::PEER_TIMEOUT),
         };
-        tracing::info!("rank {rank} uses device {} of the net plugin {}", terms.nic.number, first.name);
+        oxcl_core::info!("rank {rank} uses device {} of the net plugin {}", terms.nic.number, first.name);
         let reaches = cards.iter().map(|card| everywhere || is_far(card)).collect();
         let unpacks = slice == Direct::SLICE && offers().all(|offer| offer.unpacks);
         let fabric = Self { terms, reaches, unpacks, pump: Arc::new(Pump::start()?) };

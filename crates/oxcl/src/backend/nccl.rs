@@ -48,7 +48,7 @@ impl Abilities {
                     | if nccl.ncclCommSplit.is_some() { Self::SPLITS } else { 0 }
             }
             Err(error) => {
-                tracing::info!("device calls go to the native backend, because {error}");
+                oxcl_core::info!("device calls go to the native backend, because {error}");
                 0
             }
         };
@@ -202,7 +202,7 @@ impl NcclBackend {
         timeout: Duration,
         call: impl FnOnce(&Nccl, Comm) -> Status,
     ) -> Result<Status, Cause> {
-        tracing::debug!("passing {what} on to NCCL");
+        oxcl_core::debug!("passing {what} on to NCCL");
         // It may wait for every rank, as the registration of a window does.
         let mut like = Signature::new(CallKind::Barrier, DataType::U8, 0);
         like.backend = Backend::Nccl;

@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 use oxcl::trace::{self, CallState, Dump, Status, Waiting};
 use oxcl::{Backend, Call, Communicator, ReduceOp, training};
 use oxcl_testkit::{Job, Suite};
+use tracing::span;
 
 use crate::{Folder, os, until, wait_for_go};
 
@@ -281,7 +282,40 @@ fn slow_calls(variables: &[(&str, &str)], level: &str, lines: usize) {
     assert!((lines..=2 * lines).contains(&logged), "{output}");
 }
 
+fn subscribes_late(_: &str) {
+    let comm = Communicator::from_env().unwrap();
+    tracing::subscriber::set_global_default(Deaf).unwrap();
+    comm.subgroup(&[0]).unwrap();
+}
+
+fn the_log_is_printed_until_the_program_has_a_subscriber() {
+    let output = Job::new("subscribes_late", 1).env("NCCL_DEBUG", "INFO").run().remove(0);
+    assert_eq!(output.matches("has made the communicator").count(), 1, "{output}");
+}
+
+/// A subscriber that takes no event.
+struct Deaf;
+
+impl tracing::Subscriber for Deaf {
+    fn enabled(&self, _: &tracing::Metadata) -> bool {
+        false
+    }
+    fn new_span(&self, _: &span::Attributes) -> span::Id {
+        span::Id::from_u64(1)
+    }
+    fn record(&self, _: &span::Id, _: &span::Record) {}
+    fn record_follows_from(&self, _: &span::Id, _: &span::Id) {}
+    fn event(&self, _: &tracing::Event) {}
+    fn enter(&self, _: &span::Id) {}
+    fn exit(&self, _: &span::Id) {}
+}
+
 pub fn register(suite: &mut Suite) {
+    suite.scenario("subscribes_late", subscribes_late);
+    suite.test(
+        "the_log_is_printed_until_the_program_has_a_subscriber",
+        the_log_is_printed_until_the_program_has_a_subscriber,
+    );
     suite.scenario("counted", counted);
     suite.scenario("held_up", held_up);
     suite.scenario("late", late);
