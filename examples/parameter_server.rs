@@ -9,16 +9,13 @@
 //! ```
 
 use std::error::Error;
-use std::path::PathBuf;
 use std::process::ExitCode;
 
 use clap::Parser;
 use oxcl::Communicator;
 use oxcl::window::{Options, Signal, Until, Window};
-use oxcl_examples::{Model, Text};
+use oxcl_examples::{BATCH, Lesson, Model, STEPS_PER_REPORT, Text};
 
-const BATCH: usize = 128;
-const STEPS_PER_REPORT: u64 = 20;
 const SERVER: usize = 0;
 /// The slot in which a worker learns for which step the server has weights.
 const STEP: usize = 0;
@@ -26,12 +23,8 @@ const STEP: usize = 0;
 /// Trains a character-level model on a text, with one server and at least one worker.
 #[derive(Parser)]
 struct Args {
-    /// The text to learn from
-    #[arg(default_value = concat!(env!("CARGO_MANIFEST_DIR"), "/../README.md"))]
-    text: PathBuf,
-    /// How many batches to train on
-    #[arg(long, default_value_t = 400)]
-    steps: u64,
+    #[command(flatten)]
+    lesson: Lesson,
 }
 
 /// The server's part has a row for each rank. Its own holds the weights; a worker's, a gradient and then a loss.
@@ -82,7 +75,7 @@ fn work(window: &Window, comm: &Communicator, mut model: Model, text: &Text, ste
 }
 
 fn train(args: &Args) -> Result<(), Box<dyn Error>> {
-    let text = Text::read(&args.text)?;
+    let text = Text::read(&args.lesson.text)?;
     let comm = Communicator::from_env()?;
     let (rank, ranks, model) = (comm.rank(), comm.world_size(), Model::new(text.alphabet(), 0));
     if ranks < 2 {
@@ -93,8 +86,8 @@ fn train(args: &Args) -> Result<(), Box<dyn Error>> {
     let rows = if rank == SERVER { ranks } else { 0 };
     let window = comm.allocate_window(rows * row_length(&model) * size_of::<f32>(), &Options::default())?;
     match rank {
-        SERVER => serve(&window, ranks, model, args.steps)?,
-        _ => work(&window, &comm, model, &text, args.steps)?,
+        SERVER => serve(&window, ranks, model, args.lesson.steps)?,
+        _ => work(&window, &comm, model, &text, args.lesson.steps)?,
     }
     window.free()?;
     Ok(comm.close()?)

@@ -7,25 +7,17 @@
 //!
 //! Or leave out `--lose`, and kill any rank yourself.
 
-use std::path::PathBuf;
 use std::process::ExitCode;
 
 use clap::Parser;
 use oxcl::{Communicator, Error, ReduceOp};
-use oxcl_examples::{Model, Text};
-
-const BATCH: usize = 128;
-const STEPS_PER_REPORT: u64 = 20;
+use oxcl_examples::{BATCH, Lesson, Model, STEPS_PER_REPORT, Text};
 
 /// Trains a character-level model on a text, with whichever ranks are left.
 #[derive(Parser)]
 struct Args {
-    /// The text to learn from
-    #[arg(default_value = concat!(env!("CARGO_MANIFEST_DIR"), "/../README.md"))]
-    text: PathBuf,
-    /// How many batches to train on
-    #[arg(long, default_value_t = 400)]
-    steps: u64,
+    #[command(flatten)]
+    lesson: Lesson,
     /// A rank that ends half-way
     #[arg(long, value_name = "RANK")]
     lose: Option<usize>,
@@ -85,17 +77,17 @@ impl Trainer {
 }
 
 fn train(args: &Args) -> Result<(), Box<dyn std::error::Error>> {
-    let text = Text::read(&args.text)?;
+    let text = Text::read(&args.lesson.text)?;
     let model = Model::new(text.alphabet(), 0);
     let mut trainer = Trainer { sums: vec![0.0; model.weights.len() + 1], text, model, steps_done: 0 };
     let mut comm = Communicator::from_env()?;
     let first_rank = comm.rank();
     if args.lose == Some(first_rank) {
-        trainer.run(&comm, args.steps / 2)?;
+        trainer.run(&comm, args.lesson.steps / 2)?;
         std::process::exit(1);
     }
 
-    while let Err(error) = trainer.run(&comm, args.steps) {
+    while let Err(error) = trainer.run(&comm, args.lesson.steps) {
         let Error::Fault(fault) = &error else { return Err(error.into()) };
         // Going on is right when a rank is lost. After a mismatch, the program itself is wrong.
         if matches!(fault.cause, oxcl::Cause::Mismatch { .. }) {

@@ -12,27 +12,20 @@ use std::process::ExitCode;
 
 use clap::Parser;
 use oxcl::{Communicator, ReduceOp};
-use oxcl_examples::{Model, Text};
-
-const BATCH: usize = 128;
-const STEPS_PER_REPORT: u64 = 20;
+use oxcl_examples::{BATCH, Lesson, Model, STEPS_PER_REPORT, Text};
 
 /// Trains a character-level model on a text, with as many ranks as the launcher started.
 #[derive(Parser)]
 struct Args {
-    /// The text to learn from
-    #[arg(default_value = concat!(env!("CARGO_MANIFEST_DIR"), "/../README.md"))]
-    text: PathBuf,
-    /// How many batches to train on
-    #[arg(long, default_value_t = 400)]
-    steps: u64,
+    #[command(flatten)]
+    lesson: Lesson,
     /// A folder for each rank's final weights
     #[arg(long, value_name = "FOLDER")]
     save: Option<PathBuf>,
 }
 
 fn train(args: &Args) -> Result<(), Box<dyn Error>> {
-    let text = Text::read(&args.text)?;
+    let text = Text::read(&args.lesson.text)?;
     let comm = Communicator::from_env()?;
     let (rank, ranks) = (comm.rank(), comm.world_size());
 
@@ -42,7 +35,7 @@ fn train(args: &Args) -> Result<(), Box<dyn Error>> {
 
     let mut gradient = vec![0.0; model.weights.len()];
     let (mut loss, mut last_report) = ([0.0f32], 0);
-    for step in 1..=args.steps {
+    for step in 1..=args.lesson.steps {
         gradient.fill(0.0);
         for sample in text.batch(step, BATCH).skip(rank).step_by(ranks) {
             loss[0] += model.backpropagate(&sample, &mut gradient);
@@ -50,7 +43,7 @@ fn train(args: &Args) -> Result<(), Box<dyn Error>> {
         comm.all_reduce(&mut gradient[..], ReduceOp::Sum)?;
         model.descend(&gradient, BATCH);
 
-        if step % STEPS_PER_REPORT == 0 || step == args.steps {
+        if step % STEPS_PER_REPORT == 0 || step == args.lesson.steps {
             comm.all_reduce(&mut loss[..], ReduceOp::Sum)?;
             if rank == 0 {
                 println!("step {step:5}  loss {:.4}", loss[0] / (step - last_report) as f32 / BATCH as f32);

@@ -11,7 +11,7 @@ import shlex
 import subprocess
 import sys
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, as_completed
 
 NAMED_WITHIN = 2.0
 
@@ -112,11 +112,14 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--oxcl", type=shlex.split, default=["oxcl"], help="the command (default: oxcl)")
     oxcl = parser.parse_args().oxcl
+    programs = [(backend, program) for program in (TRAIN, MISMATCH) for backend in ("native", "nccl")]
+    all_passed = True
     with ThreadPoolExecutor() as pool:
-        programs = [(backend, program) for program in (TRAIN, MISMATCH) for backend in ("native", "nccl")]
-        results = list(pool.map(lambda each: check(oxcl, *each), programs))
-    print(*(report for _, report in results), sep="\n")
-    return 0 if all(passed for passed, _ in results) else 1
+        for finished in as_completed(pool.submit(check, oxcl, *each) for each in programs):
+            passed, report = finished.result()
+            all_passed &= passed
+            print(report, flush=True)
+    return 0 if all_passed else 1
 
 
 if __name__ == "__main__":

@@ -301,6 +301,6 @@ mod tests {
     fn names_match_however_they_are_spelt() {
         assert_eq!("AllReduce".parse(), Ok(CallKind::AllReduce));
         assert_eq!(" LL128 ".parse(), Ok(Protocol::LowLatency));
-        assert_eq!("udp".parse::<Transport>().unwrap_err().to_string(), "expected one of shm, tcp");
+        assert_eq!("udp".parse::<Transport>().unwrap_err().to_string(), "expected one of shm, tcp, plugin");
     }
 }

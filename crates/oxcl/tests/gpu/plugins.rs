@@ -29,6 +29,10 @@ fn collectives(argument: &str) {
 fn sends(argument: &str) {
     let (comm, stream) = join();
     let (rank, peer) = (comm.rank(), 1 - comm.rank());
+    // After this, neither rank can be dialled before it knows its GPU.
+    let mut token = DeviceBuffer::<u8>::zeroed(&stream, 1).unwrap();
+    comm.all_reduce(&mut token, ReduceOp::Sum).unwrap();
+    comm.barrier().unwrap();
     for len in [100, 16 << 10, (1 << 20) + 1, (18 << 20) + 4099] {
         let (host, expected) = (pattern(len, rank), pattern(len, peer));
         let device = DeviceBuffer::from_slice(&stream, &host).unwrap();
