@@ -2,6 +2,7 @@
 """Runs plain PyTorch programs with backend="nccl" on the stand-in, as two ranks. One GPU is enough.
 
 It needs torch and the `oxcl` command. The programs that it starts know nothing of oxcl.
+It takes over a minute, because PyTorch waits that long after an error before it ends the process.
 """
 
 import argparse

@@ -45,7 +45,9 @@ class Idle(dist.ProcessGroup):
 def small_call_us(*groups: Any) -> list[float]:
     """For each group, the mean of 8-byte calls made back to back: the median of rounds taken in turn."""
     tensor = torch.zeros(2)
-    timers = [timeit.Timer(functools.partial(dist.all_reduce, tensor, group=group)) for group in groups]
+    # Without the barrier, a round would include the wait for a rank that is still in the idle group's round.
+    calls = [functools.partial(dist.all_reduce, tensor, group=group) for group in groups]
+    timers = [timeit.Timer(call, setup=dist.barrier) for call in calls]
     rounds = [[timer.timeit(1000) * 1e3 for timer in timers] for _ in range(101)]
     return [statistics.median(times) for times in zip(*rounds, strict=True)]
 

@@ -2,6 +2,7 @@
 
 import json
 import re
+import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from importlib import metadata
@@ -47,7 +48,9 @@ def test_a_broken_extension_does_not_break_importing_torch():
 
 def test_neither_torch_nor_numpy_is_needed():
     assert all("extra ==" in requirement for requirement in metadata.requires("oxcl"))
-    assert not re.search(rb"lib(torch|c10|python)\w*[.\d]*\.so", Path(_native.__file__).read_bytes())
+    linked = subprocess.run(["ldd", _native.__file__], capture_output=True, text=True, check=True).stdout
+    assert "libc.so" in linked
+    assert not re.search("lib(torch|c10|python)", linked)
     code = """
         import sys; sys.modules["torch"] = sys.modules["numpy"] = None
         import oxcl
