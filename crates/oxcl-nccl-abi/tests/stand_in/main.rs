@@ -56,6 +56,10 @@ fn run(scenario: &str, memory: &str) {
         {
             command.env_remove(name);
         }
+        // NVIDIA's NCCL, which PyTorch's wheel brings, cannot run on the emulated driver.
+        if std::env::var_os("TEST_FAKE_NCCL").is_some() {
+            command.env("OXCL_NCCL_LIBRARY", BUILT.join("absent"));
+        }
         if memory == "host" {
             command.env("CUDA_VISIBLE_DEVICES", "").env_remove("LD_LIBRARY_PATH");
         }
