@@ -6,11 +6,13 @@ import sys
 from itertools import product
 from pathlib import Path
 
-from bench import hosts, memory, model, sparse, speed, startup, windows
-from bench.peers import PEERS
+from bench import hosts, model, report, sparse, windows
+from bench.entrants import Options
+from bench.peers import MPICH, OPEN_MPI
 from bench.programs import BenchError, Job, build_oxcl
 
 UNITS = {"": 1, "K": 1 << 10, "M": 1 << 20, "G": 1 << 30}
+PARTS = f"The parts are {', '.join(report.NAMES)}"
 
 
 def positive(text: str) -> int:
@@ -31,6 +33,13 @@ def sizes(text: str) -> list[int]:
     return sorted(parsed)
 
 
+def part(text: str) -> str:
+    """Parse the name of a section of the report, or of one of its contests."""
+    if text not in report.NAMES:
+        raise argparse.ArgumentTypeError(f"no part is named {text!r}. {PARTS}")
+    return text
+
+
 def layout(text: str) -> hosts.Layout:
     """Parse hosts and ranks on each, such as `2x4`."""
     match = re.fullmatch(r"([2-9]|[1-9]\d)x([1-9]\d?)", text)
@@ -46,18 +55,18 @@ def parser() -> argparse.ArgumentParser:
     root = argparse.ArgumentParser(prog="python3 -m bench", description="Benchmarks of oxcl.")
     commands = root.add_subparsers(dest="command", required=True)
 
-    mpi = commands.add_parser("mpi", help="time oxcl, Open MPI and MPICH in alternation")
-    mpi.add_argument("--op", choices=[*speed.OPS, "all"], action="append", help="default: all-reduce")
-    mpi.add_argument("-n", "--ranks", type=positive, default=2)
-    mpi.add_argument("--sizes", type=sizes, default="8,4K,64K,1M,16M,128M")
-    mpi.add_argument("--rounds", type=positive, default=9, help="runs behind each median (default: 9)")
-    mpi.add_argument(
-        "--trials", type=positive, default=3, help="runs that rank each MPI's settings (default: 3)"
+    whole = commands.add_parser(
+        "report", help="run oxcl and its peers in turn, and rewrite docs/performance.md"
     )
-
-    working = commands.add_parser("memory", help="measure the working memory of each rank")
-    working.add_argument("-n", "--ranks", type=positive, default=8)
-    working.add_argument("--sizes", type=sizes, default="1M,1G")
+    whole.add_argument("names", type=part, nargs="*", metavar="PART", help=f"default: all. {PARTS}")
+    whole.add_argument("--rounds", type=positive, default=9, help="runs behind each median (default: 9)")
+    whole.add_argument("--sizes", type=sizes, help="such as 8,4K,1M (default: each part's own)")
+    whole.add_argument("--python", type=Path, default=sys.executable, help="a Python that has torch and oxcl")
+    whole.add_argument("--print", action="store_true", help="only print: keep no figures, and change no file")
+    whole.add_argument("--baseline", type=Path, help="another oxcl binary to compare with (implies --print)")
+    whole.add_argument(
+        "--without", choices=["peers", "floors"], action="append", default=[], help="(implies --print)"
+    )
 
     blocks = commands.add_parser("sparse", help="time the sparse all-reduce against expanding its blocks")
     blocks.add_argument("-n", "--ranks", type=positive, default=4)
@@ -84,15 +93,10 @@ def parser() -> argparse.ArgumentParser:
         "--time", choices=hosts.ENTRANTS, action="append", help="default: stream, f32, bf16 and sparse"
     )
 
-    start = commands.add_parser("startup", help="time jobs that start, all-reduce and exit")
-    start.add_argument("-n", "--ranks", type=positive, action="append", help="default: 8 and 128")
-    start.add_argument("--rounds", type=positive, default=5)
-
     commands.add_parser("install", help="install Open MPI and MPICH, which some tests use too")
 
-    for command in (mpi, working, start, blocks):
-        command.add_argument("--transport", choices=["shm", "tcp"], default="shm")
-    for command in (mpi, working, links, start, blocks, cost, put):
+    blocks.add_argument("--transport", choices=["shm", "tcp"], default="shm")
+    for command in (whole, links, blocks, cost, put):
         command.add_argument("--oxcl", type=Path, help="an oxcl binary (default: build a release one)")
     return root
 
@@ -102,7 +106,7 @@ def main() -> int:
     args = parser().parse_args()
     try:
         if args.command == "install":
-            for peer in PEERS:
+            for peer in (OPEN_MPI, MPICH):
                 peer.install()
             return 0
         oxcl = args.oxcl or build_oxcl()
@@ -119,25 +123,17 @@ def main() -> int:
         if args.command == "windows":
             print(windows.compare(oxcl, args.sizes, args.rounds))
             return 0
-        if args.command == "memory":
-            print(memory.measure(oxcl, args.ranks, args.transport, args.sizes))
-            return 0
-        if args.command == "startup":
-            print(startup.measure(oxcl, args.ranks or [8, 128], args.transport, args.rounds))
-            return 0
         if args.command == "hosts":
             entrants = args.time or ["stream", "f32", "bf16", "sparse"]
             for each, size in product(args.layout or map(layout, ["2x1", "4x1", "2x4"]), args.sizes):
                 print(hosts.measure(oxcl, each, size, entrants), end="\n\n", flush=True)
             return 0
-        ops = args.op or ["all-reduce"]
-        for op in speed.OPS if "all" in ops else ops:
-            job = Job(op, args.ranks, args.transport)
-            print(speed.compare(oxcl, job, args.sizes, args.trials, args.rounds), end="\n\n", flush=True)
+        has_peers, has_floors = (kind not in args.without for kind in ("peers", "floors"))
+        options = Options(oxcl, args.baseline, args.python, args.rounds, args.sizes, has_peers, has_floors)
+        return int(not report.run(args.names, options, bool(args.print or args.baseline or args.without)))
     except BenchError as error:
         print(f"bench: {error}", file=sys.stderr)
         return 1
-    return 0
 
 
 if __name__ == "__main__":

@@ -5,7 +5,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
-from bench import report
+from bench import markdown
 from bench.network import Network
 from bench.programs import json_lines
 
@@ -85,5 +85,7 @@ def measure(oxcl: Path, layout: Layout, size: int, entrants: list[str]) -> str:
         rows.append([label, f"{time / 1e3:.1f}", speed, *trial.shares_of_line_rate(entrant, time), *traffic])
     header = ["", "ms", "Speed over oxcl f32", "Bus bandwidth, of line rate", "The same, by hosts"]
     header += ["Buffers leaving a host", "With every frame's headers"]
-    title = f"{layout.hosts} hosts of {layout.ranks_per_host}, 1 Gbit/s, {report.size(size)}, {BATCHES} calls"
-    return f"{title}\n\n{report.table(header, rows)}"
+    title = (
+        f"{layout.hosts} hosts of {layout.ranks_per_host}, 1 Gbit/s, {markdown.size(size)}, {BATCHES} calls"
+    )
+    return f"{title}\n\n{markdown.table(header, rows)}"

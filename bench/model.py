@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from statistics import geometric_mean, median
 
-from bench import report
+from bench import markdown
 from bench.programs import Job, run, run_oxcl
 
 # The other collectives have one algorithm, or the same ones as all-reduce.
@@ -69,7 +69,7 @@ def details(point: Point) -> list[str]:
     names = sorted(point.measured, key=lambda name: point.measured[name])
     times = ", ".join(f"{name} {point.measured[name]:.1f} ({point.predicted[name]:.1f})" for name in names)
     job = point.job
-    return [f"{job.op}, {job.ranks} on {job.transport}, {report.size(point.size)}", point.chosen, times]
+    return [f"{job.op}, {job.ranks} on {job.transport}, {markdown.size(point.size)}", point.chosen, times]
 
 
 def summary(label: str, points: Sequence[Point]) -> list[str]:
@@ -90,5 +90,5 @@ def compare(oxcl: Path, jobs: Sequence[Job], sizes: Sequence[int], rounds: int) 
     points = [point for group in groups.values() for point in group]
     rows = [summary(label, group) for label, group in [*groups.items(), ("All", points)]]
     header = ["", "Error, median", "Error, worst", "Chosen / best, geometric mean", "Chosen / best, worst"]
-    each = report.table(["", "Chosen", "Microseconds, measured (predicted)"], list(map(details, points)))
-    return f"{each}\n\n{report.table(header, rows)}"
+    each = markdown.table(["", "Chosen", "Microseconds, measured (predicted)"], list(map(details, points)))
+    return f"{each}\n\n{markdown.table(header, rows)}"

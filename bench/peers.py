@@ -6,13 +6,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from bench.programs import ROOT, Job, json_lines, run
+from bench.programs import ROOT, TIMEOUT_S, Job, build_c, run, times_of
+from bench.rounds import plan
 
 Settings = Mapping[str, str]
 
 PROGRAMS = ("time_mpi", "time_window")
-# An MPI that spins can take minutes when ranks outnumber cores.
-TIMEOUT_S = 120
 # Both libraries allocate a temporary buffer in each large call. Unless glibc keeps freed memory, every call
 # faults those pages in again, which can take longer than the collective.
 KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 40)}
@@ -38,18 +37,17 @@ class Mpi(ABC):
             run([sys.executable, "-m", "venv", self.prefix])
             run([tools / "python", "-m", "pip", "install", f"{self.package}=={self.version}"])
         for name in PROGRAMS:
-            run([tools / "mpicc", "-O2", Path(__file__).with_name(f"{name}.c"), "-o", self.prefix / name])
+            build_c([tools / "mpicc", "-O2"], f"{name}.c", self.prefix / name)
 
     def time(self, job: Job, settings: Settings, sizes: Sequence[int]) -> list[float]:
         """Return the microseconds that one call takes at each size."""
-        return self.launch("time_mpi", [job.op, *map(str, sizes)], job, settings)
+        return self.launch("time_mpi", plan(job, sizes), job, settings)
 
     def launch(self, name: str, words: Sequence[str], job: Job, settings: Settings) -> list[float]:
         """Run one of the timing programs, and return the microseconds that it prints."""
         launcher, program = self.prefix / "bin" / "mpiexec", self.prefix / name
         command = [str(launcher), *self.flags(), "-n", str(job.ranks), str(program), *words]
-        output = run(command, {**KEEP_FREED_MEMORY, **self.environment(job), **settings}, TIMEOUT_S)
-        return [line["time_us"] for line in json_lines(output)]
+        return times_of(run(command, {**KEEP_FREED_MEMORY, **self.environment(job), **settings}, TIMEOUT_S))
 
     @abstractmethod
     def flags(self) -> list[str]:
@@ -85,23 +83,34 @@ class OpenMpi(Mpi):
         }
 
     def candidates(self, job: Job) -> dict[str, Settings]:
-        """Try copying through shared memory, a larger eager limit, and each all-reduce family."""
+        """Try copying through shared memory, larger messages, and the call's other algorithms."""
         found: dict[str, Settings] = {}
         if job.transport == "shm":
             found["no single copy"] = {"OMPI_MCA_smsc": "^cma,xpmem,knem"}
             found["eager to 32 KiB"] = {"OMPI_MCA_btl_sm_eager_limit": "32768"}
-        if job.op == "all-reduce":
-            for algorithm in ("recursive_doubling", "segmented_ring", "rabenseifner"):
-                found[algorithm.replace("_", " ")] = {
-                    "OMPI_MCA_coll_tuned_use_dynamic_rules": "1",
-                    "OMPI_MCA_coll_tuned_allreduce_algorithm": algorithm,
-                    "OMPI_MCA_coll_tuned_allreduce_algorithm_segmentsize": "131072",
-                }
+            found["eager to 32 KiB, no single copy"] = {**found["eager to 32 KiB"], **found["no single copy"]}
+        else:
+            limits = ("eager_limit", "rndv_eager_limit", "max_send_size")
+            found["eager to 1 MiB"] = {f"OMPI_MCA_btl_tcp_{limit}": str(1025 << 10) for limit in limits}
+        call, algorithms = {
+            "all-reduce": ("allreduce", ["recursive_doubling", "segmented_ring", "rabenseifner"]),
+            "reduce-scatter": ("reduce_scatter_block", ["recursive_halving", "butterfly"]),
+            "reduce": ("reduce", ["pipeline"]),
+            "broadcast": ("bcast", ["pipeline"]),
+        }.get(job.op, ("", []))
+        for algorithm in algorithms:
+            found[algorithm.replace("_", " ")] = {
+                "OMPI_MCA_coll_tuned_use_dynamic_rules": "1",
+                f"OMPI_MCA_coll_tuned_{call}_algorithm": algorithm,
+                f"OMPI_MCA_coll_tuned_{call}_algorithm_segmentsize": "131072",
+            }
+        if job.op == "all-reduce" and job.transport == "shm":
+            found["segmented ring, no single copy"] = {**found["segmented ring"], **found["no single copy"]}
         return found
 
 
 class Mpich(Mpi):
-    """MPICH, through its own shared-memory layer, and libfabric for TCP."""
+    """MPICH, through its own shared-memory layer."""
 
     name = "MPICH"
     package = "mpich"
@@ -112,20 +121,11 @@ class Mpich(Mpi):
         return ["-launcher", "fork", "-iface", "lo", "-bind-to", "none"]
 
     def environment(self, job: Job) -> Settings:
-        """Choose the transport."""
-        if job.transport == "shm":
-            return {}
-        return {
-            "MPIR_CVAR_NOLOCAL": "1",
-            "MPIR_CVAR_CH4_NETMOD": "ofi",
-            "FI_PROVIDER": "tcp",
-            "FI_TCP_IFACE": "lo",
-        }
+        """Return nothing: it is entered only on shared memory, which is its default."""
+        return {}
 
     def candidates(self, job: Job) -> dict[str, Settings]:
         """Try single copies between processes, larger cells, and the shared-memory collectives."""
-        if job.transport != "shm":
-            return {}
         found: dict[str, Settings] = {"single copy": {"MPIR_CVAR_CH4_CMA_ENABLE": "1"}}
         found["64 KiB cells"] = {
             "MPIR_CVAR_CH4_SHM_POSIX_IQUEUE_CELL_SIZE": "65536",
@@ -142,4 +142,4 @@ class Mpich(Mpi):
         return found
 
 
-PEERS = (OpenMpi(), Mpich())
+OPEN_MPI, MPICH = OpenMpi(), Mpich()

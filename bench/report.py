@@ -1,17 +1,66 @@
-"""Markdown output."""
+"""Holds the contests that were asked for, keeps their figures, and prints them."""
 
+import os
+import platform
+import re
+import sys
+import time
+import traceback
 from collections.abc import Sequence
+from pathlib import Path
+
+from bench import catalog, page
+from bench.entrants import Options
+from bench.results import FOLDER, Contest, Results
+from bench.sections import Section, compared
+
+SECTIONS = [
+    compared("all-reduce", "all-reduce", [catalog.ALL_REDUCE]),
+    compared("collectives", "the-other-collectives", catalog.COLLECTIVES),
+    compared("others", "other-calls", catalog.OTHER_CALLS),
+    compared("crowded", "more-ranks-than-cores", catalog.CROWDED),
+    compared("tcp", "over-tcp", [catalog.TCP]),
+    compared("types", "16-bit-floats", [catalog.TYPES]),
+    compared("gpu", "on-a-gpu", catalog.GPU),
+]
+NAMES = list(dict.fromkeys(name for section in SECTIONS for name in [section.name, *section.contests]))
 
 
-def size(count: int) -> str:
-    """Write bytes in the largest unit that divides them."""
-    for unit, shift in (("GiB", 30), ("MiB", 20), ("KiB", 10)):
-        if count and count % (1 << shift) == 0:
-            return f"{count >> shift} {unit}"
-    return f"{count} B"
+def machine() -> str:
+    """Describe this machine."""
+    model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    return f"{len(os.sched_getaffinity(0))} cores of {model[1] if model else platform.machine()}"
 
 
-def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
-    """Lay out a table whose first column holds the labels."""
-    rule = ["---", *["---:"] * (len(header) - 1)]
-    return "\n".join(f"| {' | '.join(row)} |" for row in [header, rule, *rows])
+def path_of(section: Section) -> Path:
+    """Return the file of a section's raw figures."""
+    return FOLDER / f"{section.name}.json"
+
+
+def measure(section: Section, names: Sequence[str], options: Options) -> dict[str, Contest]:
+    """Hold those of a section's contests that are named, or all if it is. No error ends the report."""
+    contests = {}
+    for name, hold in section.contests.items():
+        if hold and (not names or name in names or section.name in names):
+            start = time.monotonic()
+            try:
+                contests[name] = hold(options)
+            except Exception:
+                traceback.print_exc()
+                contests[name] = Contest(failures=[f"The contest `{name}` could not be held."])
+            print(f"{name} took {time.monotonic() - start:.0f} s", file=sys.stderr)
+    return contests
+
+
+def run(names: Sequence[str], options: Options, only_prints: bool) -> bool:
+    """Measure section by section, and return whether every entrant ran."""
+    is_whole = True
+    for section in SECTIONS:
+        if not (contests := measure(section, names, options)):
+            continue
+        is_whole &= not any(contest.failures for contest in contests.values())
+        if not only_prints:
+            earlier = Results.load(path_of(section)).contests if path_of(section).exists() else {}
+            Results(machine(), {**earlier, **contests}).save(path_of(section))
+        print(page.for_terminal(section, contests), end="\n\n", flush=True)
+    return is_whole

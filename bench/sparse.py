@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from statistics import median
 
-from bench import report
+from bench import markdown
 from bench.programs import Job, run_oxcl
 
 DENSITIES = (0.001, 0.01, 0.05, 0.1, 0.2, 0.3, 0.5, 0.75, 1.0)
@@ -29,5 +29,5 @@ def compare(oxcl: Path, job: Job, size: int, length: int, densities: Sequence[fl
         flags = ["--density", str(density), "--block-length", str(length)]
         rows.append([f"{density:.1%}", *measure(oxcl, job, size, flags, rounds)])
     header = ["Blocks on each rank", "Sparse, ms", "Expanded, ms", "Time, ratio", "Bytes sent, ratio"]
-    title = f"{report.size(size)} of f32 in blocks of {length}, {job.ranks} ranks on {job.transport}"
-    return f"{title}: median of {rounds} runs\n\n{report.table(header, rows)}"
+    title = f"{markdown.size(size)} of f32 in blocks of {length}, {job.ranks} ranks on {job.transport}"
+    return f"{title}: median of {rounds} runs\n\n{markdown.table(header, rows)}"

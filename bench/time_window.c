@@ -5,6 +5,11 @@
 
 #include "timing.h"
 
+#include <mpi.h>
+
+#define WORLD MPI_COMM_WORLD
+enum { BATCHES = 7 };
+
 static MPI_Win window;
 static MPI_Group other;
 static char *part, *input, *output;
@@ -108,7 +113,7 @@ int main(int argc, char **argv) {
     for (int i = 0; i < BATCHES; i++) seconds[i] = batch(form, atoi(argv[2]));
     for (size_t at = 0; at < bytes; at++)
         if (form->take ? part[data_at + at] != !rank + 1 : output[at] != 1) fail("the data did not arrive");
-    if (rank == 0) printf("{\"bytes\": %zu, \"time_us\": %.4f}\n", bytes, median(seconds) * 1e6);
+    if (rank == 0) printf("{\"bytes\": %zu, \"time_us\": %.4f}\n", bytes, median(seconds, BATCHES) * 1e6);
 
     if (form->give == put_and_flag) MPI_Win_unlock_all(window);
     if (form->take) MPI_Win_free(&window);

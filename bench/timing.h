@@ -1,30 +1,37 @@
-/* What the programs that time MPI share. */
+/* What every timing program shares: its place in the job, its core, the clock and medians. */
 
+#pragma once
+#ifndef _GNU_SOURCE
 #define _GNU_SOURCE
-#include <mpi.h>
+#endif
 #include <sched.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <time.h>
 
-#define WORLD MPI_COMM_WORLD
-enum { BATCHES = 7 };
+static int rank, ranks, cores;
 
-static int rank, ranks;
-
-static _Noreturn void fail(const char *why) {
+/* The launcher ends the other ranks. */
+__attribute__((noreturn)) static void fail(const char *why) {
     fprintf(stderr, "%s\n", why);
-    MPI_Abort(WORLD, 1);
     exit(1);
 }
 
 static void pin(void) {
     cpu_set_t allowed, chosen;
     if (sched_getaffinity(0, sizeof allowed, &allowed)) fail("cannot read the CPU affinity");
+    cores = CPU_COUNT(&allowed);
     CPU_ZERO(&chosen);
-    for (int cpu = 0, skip = rank % CPU_COUNT(&allowed); cpu < CPU_SETSIZE; cpu++)
+    for (int cpu = 0, skip = rank % cores; cpu < CPU_SETSIZE; cpu++)
         if (CPU_ISSET(cpu, &allowed) && skip-- == 0) CPU_SET(cpu, &chosen);
     if (sched_setaffinity(0, sizeof chosen, &chosen)) fail("cannot set the CPU affinity");
+}
+
+static inline double now(void) {
+    struct timespec time;
+    clock_gettime(CLOCK_MONOTONIC, &time);
+    return time.tv_sec + time.tv_nsec / 1e9;
 }
 
 static int ascending(const void *a, const void *b) {
@@ -32,7 +39,7 @@ static int ascending(const void *a, const void *b) {
     return (x > y) - (x < y);
 }
 
-static double median(double seconds[BATCHES]) {
-    qsort(seconds, BATCHES, sizeof *seconds, ascending);
-    return seconds[BATCHES / 2];
+static double median(double *seconds, int count) {
+    qsort(seconds, count, sizeof *seconds, ascending);
+    return seconds[count / 2];
 }

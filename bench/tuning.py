@@ -14,7 +14,7 @@ from pathlib import Path
 from statistics import geometric_mean
 from typing import Any
 
-from bench import report
+from bench import markdown
 from bench.programs import BenchError, build_oxcl, json_lines, run
 
 TUNED_TARGET = 1.10
@@ -37,7 +37,7 @@ class Point:
     def describe(self) -> list[str]:
         """Return its row in the table of misses."""
         rows = (self.best, self.tuned, self.default)
-        call = f"{self.best['op']}, {self.best['ranks']} ranks, {report.size(self.best['bytes'])}"
+        call = f"{self.best['op']}, {self.best['ranks']} ranks, {markdown.size(self.best['bytes'])}"
         return [call, *(f"{row['algorithm']} {row['protocol']} {row['time_us']:.2f}" for row in rows)]
 
 
@@ -83,8 +83,10 @@ def compare(oxcl: Path, rank_counts: Sequence[int], flags: Sequence[str]) -> str
         figures = [summary(tuned, TUNED_TARGET), summary(default, DEFAULT_TARGET)]
         rows.append([str(ranks), f"{seconds:.0f} s", *figures])
         misses += [p for p in points if p.losses()[0] > TUNED_TARGET or p.losses()[1] > DEFAULT_TARGET]
-    missed = report.table(["Missed (us)", "Best", "Tuned", "Default"], [point.describe() for point in misses])
-    return f"{missed}\n\n{report.table(['Ranks', 'Tuning took', 'Tuned / best', 'Default / best'], rows)}"
+    missed = markdown.table(
+        ["Missed (us)", "Best", "Tuned", "Default"], [point.describe() for point in misses]
+    )
+    return f"{missed}\n\n{markdown.table(['Ranks', 'Tuning took', 'Tuned / best', 'Default / best'], rows)}"
 
 
 def main() -> None:

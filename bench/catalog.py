@@ -1,0 +1,130 @@
+"""The comparisons of the report, each with its entrants and targets."""
+
+from collections.abc import Sequence
+from functools import partial
+
+from bench import entrants
+from bench.comparisons import Comparison, Ratio
+from bench.entrants import FLOOR, OXCL, Options
+from bench.peers import MPICH, OPEN_MPI, Mpi
+from bench.programs import Job
+from bench.results import Contest
+from bench.rounds import KIB, MIB, SIZES, hold, timed
+from bench.targets import Target, slowdown, speedup
+
+MPIS = (OPEN_MPI.name, MPICH.name)
+OVER_MPI = Ratio("Better MPI / oxcl", MPIS, [OXCL])
+OVER_OPEN_MPI = Ratio("Open MPI / oxcl", [OPEN_MPI.name], [OXCL])
+OVER_FLOOR = Ratio("oxcl / bare loop", [OXCL], [FLOOR])
+
+
+def race(job: Job, peers: Sequence[Mpi], has_floor: bool, options: Options) -> Contest:
+    """Hold a contest between oxcl, some MPIs and the bare loop."""
+    sizes = [0] if job.op == "barrier" else options.sizes or SIZES
+    field = entrants.ours(options, job, sizes)
+    for peer in peers if options.has_peers else []:
+        field += entrants.mpi(peer, job, sizes)
+    if has_floor and options.has_floors:
+        field += entrants.floors(job, sizes)
+    return hold(f"{job.op}, {job.ranks} ranks on {job.transport}", field, options.rounds)
+
+
+def ahead(factor: float, name: str, libraries: Sequence[str]) -> Target:
+    """Ask for a geometric mean of speed-ups."""
+    return Target(f"{factor:g}x {name}", libraries, SIZES, speedup, factor, is_mean=True)
+
+
+def against_mpi(op: str, *targets: Target) -> Comparison:
+    """Compare a call on 2 ranks with both MPIs, and with the bare loop if it has targets."""
+    measure = partial(race, Job(op, 2, "shm"), [OPEN_MPI, MPICH], bool(targets))
+    return Comparison(op, op.capitalize(), measure, [OVER_MPI, OVER_FLOOR], targets)
+
+
+def crowded(ranks: int) -> Comparison:
+    """Compare all-reduces of ranks that share cores."""
+    measure = partial(race, Job("all-reduce", ranks, "shm"), [OPEN_MPI], True)
+    target = ahead(2, "Open MPI, yielding", [OPEN_MPI.name])
+    return Comparison(
+        f"ranks-{ranks}", f"All-reduce, {ranks} ranks", measure, [OVER_OPEN_MPI, OVER_FLOOR], [target]
+    )
+
+
+def race_types(options: Options) -> Contest:
+    """Hold a contest between oxcl's all-reduces of three types."""
+    job, sizes = Job("all-reduce", 2, "shm"), options.sizes or SIZES[3:]
+    timers = {
+        name: partial(entrants.time_oxcl, options.oxcl, job, ["--dtype", name]) for name in ("f32", *HALVES)
+    }
+    return hold(
+        "16-bit floats", [timed(name, timer, sizes) for name, timer in timers.items()], options.rounds
+    )
+
+
+ALL_REDUCE = against_mpi(
+    "all-reduce",
+    ahead(2.3, "the better MPI", MPIS),
+    Target("Ahead of it at every size", MPIS, SIZES, speedup, 1),
+    Target("At most 1.15x the bare loop's time, from 64 KiB", [FLOOR], SIZES[2:], slowdown, 1.15, True),
+    Target("Within 150 ns of it at 8 B", [FLOOR], [8], lambda a, b: (a - b) * 1e3, 150, True, unit=" ns"),
+)
+COLLECTIVES = [
+    against_mpi("reduce-scatter", ahead(2.3, "the better MPI", MPIS)),
+    *(
+        against_mpi(
+            op,
+            ahead(1.5, "the better MPI", MPIS),
+            Target("At most 1.1x its time at any size", MPIS, SIZES, slowdown, 1.1, True),
+        )
+        for op in ("all-gather", "all-to-all", "broadcast")
+    ),
+]
+OTHER_CALLS = [against_mpi(op) for op in ("reduce", "gather", "scatter", "send-recv", "barrier")]
+CROWDED = [crowded(4), crowded(8)]
+TCP = Comparison(
+    "tcp",
+    "All-reduce over TCP",
+    partial(race, Job("all-reduce", 2, "tcp"), [OPEN_MPI], True),
+    [OVER_OPEN_MPI, OVER_FLOOR],
+    [ahead(1.3, "Open MPI", [OPEN_MPI.name])],
+)
+HALVES = ("bf16", "f16")
+TYPES = Comparison(
+    "types",
+    "All-reduce by type",
+    race_types,
+    [Ratio(f"{name} / f32", [name], ["f32"]) for name in HALVES],
+    [
+        Target(
+            f"{name} at most 1.3x f32's time, from 1 MiB", ["f32"], SIZES[3:], slowdown, 1.3, True, ours=name
+        )
+        for name in HALVES
+    ],
+)
+
+
+def on_gpu(processes: int, mean: float, largest: float) -> Comparison:
+    """Describe a contest of `gpu/bench.py` between processes."""
+    peers = ["Gloo", "NCCL"]
+    targets = [
+        ahead(mean, "the better of Gloo and NCCL", peers),
+        Target(f"{largest:g}x at 128 MiB", peers, [128 * MIB], speedup, largest),
+    ]
+    ratio = Ratio("Better peer / oxcl", peers, [OXCL])
+    return Comparison(f"gpu-{processes}", f"GPU, {processes} processes", None, [ratio], targets)
+
+
+KERNEL = ["One kernel"]
+GPU = [
+    on_gpu(2, 6, 50),
+    on_gpu(4, 3, 30),
+    Comparison(
+        "gpu-threads",
+        "GPU, 2 threads",
+        None,
+        [Ratio("oxcl / one kernel", [OXCL], KERNEL)],
+        [
+            Target("At most 1.25x one kernel's time at 128 MiB", KERNEL, [128 * MIB], slowdown, 1.25, True),
+            Target("At most 15 µs at 4 KiB", [], [4 * KIB], lambda ours, _: ours, 15, True, unit=" µs"),
+        ],
+    ),
+]
