@@ -4,14 +4,16 @@
 set -euo pipefail
 cd "$(dirname "$0")"
 
+# shellcheck source=.ci/step
+source .ci/step
 # shellcheck source=.ci/venv
 source .ci/venv
 python3 -m bench install
 
-cargo test --workspace --locked
-gpu/check.sh --emulate
+step cargo test --workspace --locked
+step gpu/check.sh --emulate
 
 rm -rf target/wheels
-maturin build --locked --strip --out target/wheels
+step maturin build --locked --strip --out target/wheels
 pip install --quiet --force-reinstall --no-deps target/wheels/*.whl
-pytest
+step pytest

@@ -1,0 +1,1 @@
+"""Checks of what is released: the packages, the public surfaces and the stored formats."""

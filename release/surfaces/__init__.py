@@ -1,0 +1,1 @@
+"""Each function here lists one public surface, as lines that hold no prose."""
