@@ -93,6 +93,7 @@ def parser() -> argparse.ArgumentParser:
         "--time", choices=hosts.ENTRANTS, action="append", help="default: stream, f32, bf16 and sparse"
     )
 
+    commands.add_parser("render", help="rewrite docs/performance.md from the figures in target/bench")
     commands.add_parser("install", help="install Open MPI and MPICH, which some tests use too")
 
     blocks.add_argument("--transport", choices=["shm", "tcp"], default="shm")
@@ -108,6 +109,9 @@ def main() -> int:
         if args.command == "install":
             for peer in (OPEN_MPI, MPICH):
                 peer.install()
+            return 0
+        if args.command == "render":
+            report.publish()
             return 0
         oxcl = args.oxcl or build_oxcl()
         if args.command == "sparse":

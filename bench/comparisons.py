@@ -46,7 +46,9 @@ class Comparison:
         for ratio in [*self.ratios, Ratio(f"{BASELINE} / {OXCL}", [BASELINE], [OXCL])]:
             if ratios := ratio.of(contest):
                 rows.append([f"**{ratio.label}**", *ratio_cells(ratios, sizes)])
-        return markdown.table([f"{self.title}, µs", *map(markdown.size, sizes), "Mean"], rows)
+        return markdown.table(
+            [f"{self.title}, µs", *(markdown.size(size) if size else "Time" for size in sizes), "Mean"], rows
+        )
 
     def settings(self, contest: Contest) -> list[list[str]]:
         """Return a row for each library that had a choice, with its best setting at each size."""

@@ -11,9 +11,9 @@ def size(count: int) -> str:
     return f"{count} B"
 
 
-def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
-    """Lay out a table whose first column holds the labels."""
-    rule = ["---", *["---:"] * (len(header) - 1)]
+def table(header: Sequence[str], rows: Sequence[Sequence[str]], sides: str = "l") -> str:
+    """Lay out a table whose columns keep to the right, but for those that have an `l` in `sides`."""
+    rule = ["---" if side == "l" else "---:" for side in sides.ljust(len(header))]
     return "\n".join(f"| {' | '.join(row)} |" for row in [header, rule, *rows])
 
 

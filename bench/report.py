@@ -1,4 +1,4 @@
-"""Holds the contests that were asked for, keeps their figures, and prints them."""
+"""Holds the contests that were asked for, keeps their figures, and publishes them."""
 
 import os
 import platform
@@ -9,10 +9,23 @@ import traceback
 from collections.abc import Sequence
 from pathlib import Path
 
-from bench import catalog, page
+from bench import catalog, growth, page, startup, sweep
 from bench.entrants import Options
+from bench.programs import ROOT
 from bench.results import FOLDER, Contest, Results
-from bench.sections import Section, compared
+from bench.sections import Contests, Rendered, Section, compared, tables
+
+PAGE = ROOT / "docs" / "performance.md"
+
+
+def render_gpu(contests: Contests) -> Rendered:
+    """Show what `gpu/bench.py` measured."""
+    times, jumps = (
+        tables(catalog.GPU, contests),
+        sweep.cliffs("GPU, sizes in between", contests.get("gpu-sweep", Contest())),
+    )
+    return Rendered(times.blocks + jumps.blocks, times.verdicts + jumps.verdicts)
+
 
 SECTIONS = [
     compared("all-reduce", "all-reduce", [catalog.ALL_REDUCE]),
@@ -21,9 +34,15 @@ SECTIONS = [
     compared("crowded", "more-ranks-than-cores", catalog.CROWDED),
     compared("tcp", "over-tcp", [catalog.TCP]),
     compared("types", "16-bit-floats", [catalog.TYPES]),
-    compared("gpu", "on-a-gpu", catalog.GPU),
+    compared("pytorch", "pytorch", catalog.PYTORCH),
+    Section("gpu", "on-a-gpu", {}, render_gpu),
+    sweep.SECTION,
+    growth.SECTION,
+    startup.SECTION,
 ]
-NAMES = list(dict.fromkeys(name for section in SECTIONS for name in [section.name, *section.contests]))
+NAMES = list(
+    dict.fromkeys(name for each in SECTIONS if each.contests for name in [each.name, *each.contests])
+)
 
 
 def machine() -> str:
@@ -41,7 +60,7 @@ def measure(section: Section, names: Sequence[str], options: Options) -> dict[st
     """Hold those of a section's contests that are named, or all if it is. No error ends the report."""
     contests = {}
     for name, hold in section.contests.items():
-        if hold and (not names or name in names or section.name in names):
+        if not names or name in names or section.name in names:
             start = time.monotonic()
             try:
                 contests[name] = hold(options)
@@ -52,6 +71,12 @@ def measure(section: Section, names: Sequence[str], options: Options) -> dict[st
     return contests
 
 
+def publish() -> None:
+    """Rewrite the page from the figures that have been kept."""
+    results = {each.name: Results.load(path_of(each)) for each in SECTIONS if path_of(each).exists()}
+    page.rewrite(PAGE, SECTIONS, results)
+
+
 def run(names: Sequence[str], options: Options, only_prints: bool) -> bool:
     """Measure section by section, and return whether every entrant ran."""
     is_whole = True
@@ -59,8 +84,14 @@ def run(names: Sequence[str], options: Options, only_prints: bool) -> bool:
         if not (contests := measure(section, names, options)):
             continue
         is_whole &= not any(contest.failures for contest in contests.values())
-        if not only_prints:
-            earlier = Results.load(path_of(section)).contests if path_of(section).exists() else {}
-            Results(machine(), {**earlier, **contests}).save(path_of(section))
-        print(page.for_terminal(section, contests), end="\n\n", flush=True)
+        try:
+            if not only_prints:
+                earlier = Results.load(path_of(section)).contests if path_of(section).exists() else {}
+                Results(machine(), {**earlier, **contests}).save(path_of(section))
+            print(page.for_terminal(section, contests), end="\n\n", flush=True)
+            if not only_prints:
+                publish()
+        except Exception:
+            traceback.print_exc()
+            is_whole = False
     return is_whole

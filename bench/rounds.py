@@ -22,6 +22,7 @@ class Entrant:
 
     name: str
     run: Callable[[], Iterable[Figure]]
+    most_runs: int = sys.maxsize
 
 
 def timed(name: str, timer: Timer, sizes: Sequence[int]) -> Entrant:
@@ -50,7 +51,7 @@ def hold(title: str, entrants: Sequence[Entrant], rounds: int) -> Contest:
         print(f"{title}: round {turn + 1} of {rounds}", file=sys.stderr)
         first = turn % len(entrants)
         for entrant in [*entrants[first:], *entrants[:first]]:
-            if failures[entrant.name] == MOST_FAILURES:
+            if failures[entrant.name] == MOST_FAILURES or turn >= entrant.most_runs:
                 continue
             try:
                 figures = list(entrant.run())

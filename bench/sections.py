@@ -15,11 +15,15 @@ Contests = Mapping[str, Contest]
 
 @dataclass
 class Rendered:
-    """A section's Markdown, its rows for the table of targets, and its plots by file name."""
+    """A section's Markdown, its rows for the table of targets, and its plots."""
 
     blocks: list[str] = field(default_factory=list)
     verdicts: list[Verdict] = field(default_factory=list)
-    plots: dict[str, str] = field(default_factory=dict)
+    plots: dict[str, tuple[str, str]] = field(default_factory=dict)
+
+    def plot(self, name: str, description: str, svg: str) -> None:
+        """Add a plot, which goes above the tables."""
+        self.plots[name] = (description, svg)
 
 
 @dataclass(frozen=True)
@@ -28,7 +32,7 @@ class Section:
 
     name: str
     anchor: str
-    contests: Mapping[str, Callable[[Options], Contest] | None]
+    contests: Mapping[str, Callable[[Options], Contest]]
     render: Callable[[Contests], Rendered]
 
 
@@ -50,5 +54,5 @@ def tables(comparisons: Sequence[Comparison], contests: Contests) -> Rendered:
 
 def compared(name: str, anchor: str, comparisons: Sequence[Comparison]) -> Section:
     """Make a section of tables."""
-    contests = {comparison.name: comparison.measure for comparison in comparisons}
+    contests = {comparison.name: comparison.measure for comparison in comparisons if comparison.measure}
     return Section(name, anchor, contests, partial(tables, comparisons))

@@ -12,8 +12,8 @@ DEFAULT = "default"
 TRIALS = 2
 # Larger calls take long, and rank the settings as this one does.
 LARGEST = 32 * MIB
-# Calls of the largest sizes are steady enough for a trial to rule out the defaults by this margin.
-CLEAR_LEAD = 1.25
+# The margins by which a trial rules out the defaults. The largest calls are the steadiest.
+CLEAR_LEAD, CLEAR_LEAD_OF_LARGEST = 4, 1.25
 
 
 def shortlist(trial: Contest, size: int) -> list[str]:
@@ -26,7 +26,9 @@ def shortlist(trial: Contest, size: int) -> list[str]:
     near = min(trial.sizes(), key=lambda tried: max(tried + 1, size + 1) / min(tried + 1, size + 1))
     times = {setting: geometric_mean(runs[near]) for setting, runs in trial.figures.items()}
     winner = min(times, key=times.__getitem__)
-    is_clear = size > LARGEST and times.get(DEFAULT, 0) > CLEAR_LEAD * times[winner]
+    is_clear = times.get(DEFAULT, 0) > times[winner] * (
+        CLEAR_LEAD_OF_LARGEST if size > LARGEST else CLEAR_LEAD
+    )
     return [winner] if is_clear or winner == DEFAULT else [DEFAULT, winner]
 
 
@@ -45,7 +47,7 @@ def tuned(
         tried = [0] if job.op == "barrier" else [min(size, LARGEST) for size in SIZES]
         entrants = [timed(setting, timer, tried) for setting, timer in timers.items()]
         trial = hold(f"{job.op}, trial of {library}'s settings", entrants, TRIALS)
-        if DEFAULT in trial.figures:
+        if trial.figures and not trial.failures:
             Results("", {library: trial}).save(path)
     entered = {setting: [size for size in sizes if setting in shortlist(trial, size)] for setting in timers}
     return [timed(f"{library}: {setting}", timers[setting], won) for setting, won in entered.items() if won]

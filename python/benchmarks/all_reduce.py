@@ -1,38 +1,22 @@
-"""Times `dist.all_reduce` of float32 on oxcl and on Gloo in one run, and fails if a target is missed.
+"""One rank of the job that times `dist.all_reduce` of float32 for `python3 -m bench report pytorch`.
 
-usage: torchrun --nproc-per-node 2 --master-addr 127.0.0.1 python/benchmarks/all_reduce.py
+PyTorch starts slowly, so the job lasts for all the rounds. Every rank reads the same requests, each a line
+of JSON, from its standard input. Rank 0 answers with a line of the microseconds of a call at each size.
 """
 
+import contextlib
 import functools
-import statistics
+import json
+import os
 import sys
 import time
-import timeit
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-SIZES = [8 << (3 * step) for step in range(9)]  # 8 B to 128 MiB
-LEAST_MEAN_SPEEDUP = 10
-MOST_SMALL_CALL_US = 15
-
-
-def median_us(group: Any, size: int) -> float:
-    """The median of single calls, each after a barrier and on fresh data, on the slowest rank."""
-    rank, ranks = dist.get_rank(), dist.get_world_size()
-    tensor, times = torch.empty(size // 4), []
-    repeats = 300 if size <= 1 << 20 else 30 if size <= 16 << 20 else 9
-    for _ in range(2 + repeats):
-        tensor.fill_(rank + 1)
-        dist.barrier(group)
-        start = time.perf_counter()
-        dist.all_reduce(tensor, group=group)
-        times.append(time.perf_counter() - start)
-    if not (tensor == ranks * (ranks + 1) // 2).all():
-        sys.exit(f"{group.name()} gave a wrong sum of {size} bytes")
-    dist.all_reduce(slowest := torch.tensor(statistics.median(times[2:])), dist.ReduceOp.MAX)
-    return float(slowest) * 1e6
+CORES = sorted(os.sched_getaffinity(0))
+OWN_CORE = CORES[int(os.environ["RANK"]) % len(CORES)]
 
 
 class Idle(dist.ProcessGroup):
@@ -42,32 +26,49 @@ class Idle(dist.ProcessGroup):
         return None
 
 
-def small_call_us(*groups: Any) -> list[float]:
-    """For each group, the mean of 8-byte calls made back to back: the median of rounds taken in turn."""
-    tensor = torch.zeros(2)
-    # Without the barrier, a round would include the wait for a rank that is still in the idle group's round.
-    calls = [functools.partial(dist.all_reduce, tensor, group=group) for group in groups]
-    timers = [timeit.Timer(call, setup=dist.barrier) for call in calls]
-    rounds = [[timer.timeit(1000) * 1e3 for timer in timers] for _ in range(101)]
-    return [statistics.median(times) for times in zip(*rounds, strict=True)]
+def schedule(is_pinned: bool, is_batch: bool) -> None:
+    """Place every thread of this process."""
+    for thread in map(int, os.listdir("/proc/self/task")):
+        with contextlib.suppress(ProcessLookupError):
+            os.sched_setaffinity(thread, [OWN_CORE] if is_pinned else CORES)
+            os.sched_setscheduler(thread, os.SCHED_BATCH if is_batch else os.SCHED_OTHER, os.sched_param(0))
 
 
-def main() -> int:
+@functools.cache
+def tensor_of(size: int) -> torch.Tensor:
+    return torch.empty(max(size // 4, 1))
+
+
+def median_us(group: Any, size: int, batches: int, calls: int) -> float:
+    """The median over batches, each on fresh data and after oxcl's barrier, of the slowest rank's time."""
+    rank, ranks, tensor = dist.get_rank(), dist.get_world_size(), tensor_of(size)
+    dist.all_reduce(tensor.fill_(rank + 1), group=group)
+    if not isinstance(group, Idle) and set(map(float, tensor.aminmax())) != {ranks * (ranks + 1) / 2}:
+        sys.exit(f"{group.name()} gave a wrong sum of {size} bytes")
+    times, turns = [], range(calls)
+    for _ in range(batches):
+        tensor.fill_(rank + 1)
+        dist.barrier()
+        start = time.perf_counter()
+        for _ in turns:
+            dist.all_reduce(tensor, group=group)
+        times.append((time.perf_counter() - start) / calls)
+    dist.all_reduce(slowest := torch.tensor(times), dist.ReduceOp.MAX)
+    return float(slowest.median()) * 1e6
+
+
+def main() -> None:
+    schedule(is_pinned=True, is_batch=False)
     dist.init_process_group("oxcl")
-    groups = dist.group.WORLD, dist.new_group(backend="gloo")
-    rows = [(size, median_us(groups[0], size), median_us(groups[1], size)) for size in SIZES]
-    speedups = [gloo / ours for _, ours, gloo in rows]
-    mean = statistics.geometric_mean(speedups)
-    small, floor = small_call_us(groups[0], Idle(0, 1))  # type: ignore[call-arg]
-    if dist.get_rank() == 0:
-        print(f"{'bytes':>10} {'oxcl us':>10} {'Gloo us':>10} {'speed-up':>9}")
-        for (size, ours, gloo), speedup in zip(rows, speedups, strict=True):
-            print(f"{size:>10} {ours:>10.1f} {gloo:>10.1f} {speedup:>9.1f}")
-        print(f"geometric mean {mean:.1f}x (target {LEAST_MEAN_SPEEDUP}x), least {min(speedups):.1f}x")
-        print(f"small call {small:.1f} us (target {MOST_SMALL_CALL_US} us), {floor:.1f} us of it in PyTorch")
+    idle = Idle(0, 1)  # type: ignore[call-arg]
+    groups = {"oxcl": dist.group.WORLD, "gloo": dist.new_group(backend="gloo"), "idle": idle}
+    for request in map(json.loads, sys.stdin):
+        schedule(request["is_pinned"], request["is_batch"])
+        times = [median_us(groups[request["backend"]], *step) for step in request["steps"]]
+        if dist.get_rank() == 0:
+            print(json.dumps(times), flush=True)
     dist.destroy_process_group()
-    return int(mean < LEAST_MEAN_SPEEDUP or min(speedups) <= 1 or small > MOST_SMALL_CALL_US)
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()
