@@ -1,7 +1,7 @@
 """Installs HEAD by every route, far from the checkout, and runs an all-reduce on what was installed.
 
-The builds are unoptimised and share one target folder. Other people's crates are vendored into a new
-CARGO_HOME, where they stand in for the registry and ours can join them.
+The builds are unoptimised and share one target folder. In a new CARGO_HOME, a folder of other people's crates
+stands in for the registry, so that ours can be published there.
 """
 
 import hashlib
@@ -60,11 +60,33 @@ def crates(source, scratch):
     return sorted(into.glob("package/*.crate"))
 
 
+def seal(folder, checksum):
+    (folder / ".cargo-checksum.json").write_text(json.dumps({"files": {}, "package": checksum}))
+
+
 @pytest.fixture(scope="module")
-def build(source, scratch):
+def registry(source, scratch):
+    """Links to the crates in Cargo.lock. `cargo vendor` would wait for all other builds, and hold them up."""
+    locked = tomllib.loads((source / "Cargo.lock").read_text())["package"]
+    checksums = {(crate["name"], crate["version"]): crate.get("checksum") for crate in locked}
+    for crate in json.loads(run("cargo", "metadata", "--locked", "--format-version=1", cwd=source))[
+        "packages"
+    ]:
+        if crate["source"]:
+            unpacked = Path(crate["manifest_path"]).parent
+            (folder := scratch / "registry" / unpacked.name).mkdir(parents=True)
+            for entry in unpacked.glob("[!.]*"):
+                (folder / entry.name).symlink_to(entry)
+            seal(folder, checksums[crate["name"], crate["version"]])
+    return scratch / "registry"
+
+
+@pytest.fixture(scope="module")
+def build(registry, scratch):
     """Runs a command that compiles."""
     (home := scratch / "cargo").mkdir()
-    (home / "config.toml").write_text(run("cargo", "vendor", "--locked", scratch / "registry", cwd=source))
+    config = f"source.crates-io.replace-with = 'local'\nsource.local.directory = '{registry}'\n"
+    (home / "config.toml").write_text(config)
     variables = {
         "CARGO_HOME": home,
         "CARGO_TARGET_DIR": scratch / "target",
@@ -136,12 +158,10 @@ def check_pip(build, requirement):
     assert run(oxcl, "run", "--nccl", "--", "./sum") == SUMS
 
 
-def test_crates(crates, build, source, scratch, version):
+def test_crates(crates, build, source, registry, version):
     for crate in crates:
-        folder = scratch / "registry" / crate.stem
-        run("tar", "-xf", crate, "-C", folder.parent)
-        checksum = hashlib.sha256(crate.read_bytes()).hexdigest()
-        (folder / ".cargo-checksum.json").write_text(json.dumps({"files": {}, "package": checksum}))
+        run("tar", "-xf", crate, "-C", registry)
+        seal(folder := registry / crate.stem, hashlib.sha256(crate.read_bytes()).hexdigest())
         for name in LICENCES + ["README.md"] * (crate.stem in (f"oxcl-{version}", f"oxcl-cli-{version}")):
             assert (folder / name).read_bytes() == (source / name).read_bytes()
     check_cargo(build, [], f'"{version}"')
