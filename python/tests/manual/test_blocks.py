@@ -83,7 +83,7 @@ def check_output(block, output):
 
     for line in filter(str.strip, block.text.splitlines()):
         words = r"\s+".join(map(pattern, line.split()))
-        assert re.search(rf"{words}(?!\w)", output), f"{block} expects\n{line}\nin\n{output}"
+        assert re.search(rf"(?<!\w){words}(?!\w)", output), f"{block} expects\n{line}\nin\n{output}"
 
 
 @pytest.mark.parametrize("block", BLOCKS, ids=str)
