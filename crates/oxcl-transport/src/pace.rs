@@ -35,6 +35,7 @@ fn keep(samples: &mut VecDeque<(u64, Duration)>, bytes: u64, took: Duration) {
     if samples.len() == KEPT {
         samples.pop_front();
     }
+    samples.reserve_exact(KEPT - samples.len());
     samples.push_back((bytes, took));
 }
 

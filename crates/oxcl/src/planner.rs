@@ -16,6 +16,8 @@ use crate::{Algorithm, Backend, CallKind, Error, Protocol, Result, Signature};
 
 /// Rooted calls have a schedule per root. Past this many, the cache starts again.
 const MOST_PLANS: usize = 1024;
+/// The same for routes.
+const MOST_ROUTES: usize = 4096;
 
 /// How one call is run.
 #[derive(Debug, Clone)]
@@ -191,6 +193,8 @@ fn log(Query { kind, bytes, .. }: &Query, decision: &Explanation) {
 /// The routes of recent calls, so that a call like an earlier one takes no lock and no choice.
 pub(crate) struct RecentRoutes {
     slots: [Option<([u64; 3], Route)>; 64],
+    /// All that have been chosen, since calls that share a slot would otherwise choose anew each time.
+    known: HashMap<[u64; 3], Route>,
     /// See [`Policy::cuts`].
     cuts: Option<Vec<u64>>,
     /// Recent sizes and their bands, so that a lookup takes no longer with many rules. Size 0 is in band 0.
@@ -203,7 +207,12 @@ impl RecentRoutes {
     }
 
     pub fn under(policy: &Policy) -> Self {
-        Self { slots: std::array::from_fn(|_| None), cuts: policy.cuts(), bands: [(0, 0); 64] }
+        Self {
+            slots: std::array::from_fn(|_| None),
+            known: HashMap::new(),
+            cuts: policy.cuts(),
+            bands: [(0, 0); 64],
+        }
     }
 
     /// A number that sizes share only if they get the same choice.
@@ -232,6 +241,19 @@ impl RecentRoutes {
         let slot = &mut self.slots[(key.into_iter().fold(0, oxcl_core::mix) >> 58) as usize];
         // Word by word, which keeps the key in registers.
         slot.take_if(|(known, _)| (known[0] ^ key[0]) | (known[1] ^ key[1]) | (known[2] ^ key[2]) != 0);
-        &slot.get_or_insert_with(|| (key, planner.route(request))).1
+        &slot.get_or_insert_with(|| (key, Self::recall(&mut self.known, key, planner, request))).1
+    }
+
+    #[inline(never)]
+    fn recall(
+        known: &mut HashMap<[u64; 3], Route>,
+        key: [u64; 3],
+        planner: &Planner,
+        request: &Request<'_>,
+    ) -> Route {
+        if known.len() >= MOST_ROUTES {
+            known.clear();
+        }
+        known.entry(key).or_insert_with(|| planner.route(request)).clone()
     }
 }

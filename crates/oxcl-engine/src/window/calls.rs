@@ -68,7 +68,7 @@ impl Shared {
         fence(SeqCst);
         let peers = peer.map_or(0..self.peers.len(), |peer| peer..peer + 1);
         // All are asked before any is heard. Lines are always taken in rank order, so flushes cannot deadlock.
-        let mut asked = Vec::new();
+        let mut asked = smallvec::SmallVec::<[_; 16]>::new();
         for peer in peers.filter(|&peer| self.peers[peer].line.is_dirty()) {
             let mut visit = self.visit(peer, patience)?;
             visit.ask()?;

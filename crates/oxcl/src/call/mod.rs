@@ -41,7 +41,7 @@ pub(crate) struct Spec {
     pub rank: Option<usize>,
     pub tag: u32,
     /// The parts of the input and of the output, in an uneven call.
-    pub parts: Option<Box<[Option<Parts>; 2]>>,
+    pub parts: Option<[Option<Parts>; 2]>,
     pub options: Options,
 }
 
@@ -87,7 +87,7 @@ impl<B> Call<B> {
     }
 
     fn uneven(self, input: Option<Parts>, output: Option<Parts>) -> Self {
-        self.with(|spec| spec.parts = Some(Box::new([input, output])))
+        self.with(|spec| spec.parts = Some([input, output]))
     }
 
     /// How long this call may wait for other ranks without any progress.

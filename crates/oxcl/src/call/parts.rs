@@ -1,19 +1,32 @@
 //! The parts of a buffer in an uneven call.
 
+use std::cell::RefCell;
+
 use oxcl_schedule::Span;
+use smallvec::SmallVec;
 
 use crate::{Error, Result};
+
+/// Enough lists for a call's two, and a sorted copy.
+const MOST_SPARE: usize = 3;
+
+thread_local! {
+    /// Empty lists that earlier calls have left.
+    static SPARE: RefCell<SmallVec<[Vec<Span>; MOST_SPARE]>> = RefCell::default();
+}
 
 /// Where each rank's part of a buffer lies, in elements.
 ///
 /// A list of counts converts into parts that follow each other in rank order.
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, PartialEq, Eq)]
 pub struct Parts(pub(crate) Vec<Span>);
 
 impl Parts {
     /// One `(offset, count)` for each rank. The parts of an output must not overlap.
     pub fn at(parts: impl IntoIterator<Item = (usize, usize)>) -> Self {
-        Self(parts.into_iter().map(|(offset, len)| Span { offset, len }).collect())
+        let mut spans = SPARE.try_with(|spare| spare.borrow_mut().pop()).ok().flatten().unwrap_or_default();
+        spans.extend(parts.into_iter().map(|(offset, len)| Span { offset, len }));
+        Self(spans)
     }
 
     /// Refuses parts that do not fit `ranks` ranks and a buffer of `count` elements.
@@ -40,19 +53,44 @@ impl Parts {
         if filled().flatten().is_sorted() {
             return Ok(());
         }
-        let mut sorted: Vec<_> = filled().collect();
-        sorted.sort_unstable();
-        match sorted.windows(2).find(|pair| pair[1][0] < pair[0][1]) {
+        match self.sorted().0.windows(2).find(|pair| pair[1].offset < pair[0].offset + pair[0].len) {
             Some(pair) => {
-                Err(Error::invalid(format!("two parts of the output overlap at element {}", pair[1][0])))
+                Err(Error::invalid(format!("two parts of the output overlap at element {}", pair[1].offset)))
             }
             None => Ok(()),
         }
     }
 
+    /// The parts that are not empty, by offset.
+    pub(crate) fn sorted(&self) -> Self {
+        let mut copy = self.clone();
+        copy.0.retain(|span| span.len > 0);
+        copy.0.sort_unstable_by_key(|span| span.offset);
+        copy
+    }
+
     /// A hash of the counts, which stands for them in the call's signature.
     pub(crate) fn hash(&self) -> u64 {
         self.0.iter().fold(0, |hash, span| oxcl_core::mix(hash, span.len as u64))
+    }
+}
+
+impl Clone for Parts {
+    fn clone(&self) -> Self {
+        Self::at(self.0.iter().map(|span| (span.offset, span.len)))
+    }
+}
+
+/// Leaves the list to this thread's next call, which then allocates none.
+impl Drop for Parts {
+    fn drop(&mut self) {
+        self.0.clear();
+        _ = SPARE.try_with(|spare| {
+            let mut spare = spare.borrow_mut();
+            if spare.len() < MOST_SPARE {
+                spare.push(std::mem::take(&mut self.0));
+            }
+        });
     }
 }
 

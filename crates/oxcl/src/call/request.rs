@@ -2,7 +2,7 @@
 
 use oxcl_core::MAX_CHANNELS;
 use oxcl_engine::device::Admitted;
-use oxcl_schedule::Layout;
+use oxcl_schedule::{Layout, Span};
 
 use super::{Parts, Spec};
 use crate::{Backend, CallKind, Error, Memory, OpKind, RawBuffer, Result, Signature, Status};
@@ -67,12 +67,18 @@ impl Extent {
         if let Some(side) = (0..2).find(|&side| !is_memory(side)) {
             return Err(not_memory(NAMES[side], &buffers[side]));
         }
-        let overlap =
-            || starts[0].max(starts[1]) < (starts[0] + self.bytes[0]).min(starts[1] + self.bytes[1]);
-        if self.in_place != Some(starts[1].wrapping_sub(starts[0])) && overlap() {
+        if self.clashes(starts) {
             return Err(Error::invalid("the input and output overlap, but are not in place"));
         }
         Ok(())
+    }
+
+    /// Whether buffers at these addresses overlap without being in place.
+    #[inline(always)]
+    fn clashes(&self, starts: [usize; 2]) -> bool {
+        let end = |side: usize| starts[side].wrapping_add(self.bytes[side]);
+        self.in_place != Some(starts[1].wrapping_sub(starts[0]))
+            && starts[0].max(starts[1]) < end(0).min(end(1))
     }
 }
 
@@ -146,7 +152,7 @@ impl<'a> Request<'a> {
         let bytes = [input.count, output.count].map(|count| count.saturating_mul(input.dtype.size()));
         request.extent = Extent { bytes, in_place: request.in_place(rank) };
         if signature.uneven
-            && request.extent.check(&[input, output]).is_err()
+            && request.extent.clashes([input.data.addr(), output.data.addr()])
             && request.parts_are_apart(rank)
         {
             request.extent.in_place = Some(output.data.addr().wrapping_sub(input.data.addr()));
@@ -258,20 +264,21 @@ impl<'a> Request<'a> {
     fn parts_are_apart(&self, rank: usize) -> bool {
         // The addresses have not been checked yet, so the sums must not overflow.
         let size = self.input.dtype.size() as u128;
-        let [inputs, mut outputs] = [(self.input, 0), (self.output, 1)].map(|(buffer, side)| {
-            let bytes =
-                |offset, len| (buffer.data.addr() as u128 + offset as u128 * size, len as u128 * size);
-            let mut all: Vec<_> = match self.parts[side] {
-                Some(parts) => parts.0.iter().map(|span| bytes(span.offset, span.len)).zip(0..).collect(),
-                None => vec![(bytes(0, buffer.count), rank)],
-            };
-            all.retain(|((_, len), _)| *len > 0);
-            all
-        });
-        outputs.sort_unstable();
-        inputs.iter().all(|input @ &((start, len), owner)| {
-            let next = outputs.get(outputs.partition_point(|((at, len), _)| at + len <= start));
-            next.is_none_or(|output| output.0.0 >= start + len || output == input && owner == rank)
+        let buffers = [self.input, self.output];
+        let bytes = |side: usize, span: &Span| {
+            let start = buffers[side].data.addr() as u128 + span.offset as u128 * size;
+            start..start + span.len as u128 * size
+        };
+        let whole = buffers.map(|buffer| Span { offset: 0, len: buffer.count });
+        let own = [0, 1].map(|side| self.parts[side].map_or(&whole[side], |parts| &parts.0[rank]));
+        let sorted =
+            self.parts[1].map_or_else(|| Parts::at([(0, self.output.count)]).sorted(), Parts::sorted);
+        let (inputs, outputs) = (self.parts[0].map_or(&whole[..1], |parts| &parts.0), &sorted.0);
+        inputs.iter().filter(|span| span.len > 0).all(|span| {
+            let input = bytes(0, span);
+            let next = outputs.get(outputs.partition_point(|output| bytes(1, output).end <= input.start));
+            next.is_none_or(|output| bytes(1, output).start >= input.end)
+                || std::ptr::eq(span, own[0]) && input == bytes(1, own[1])
         })
     }
 
