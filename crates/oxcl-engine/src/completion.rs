@@ -79,6 +79,16 @@ impl Completion {
         state.outcome.clone()
     }
 
+    /// Whether there is an outcome.
+    pub(crate) fn is_finished(&self) -> bool {
+        lock(&self.state).outcome.is_some()
+    }
+
+    /// Takes the outcome, which leaves this ready for another call.
+    pub(crate) fn recycle(&self) -> Option<Result<Status>> {
+        std::mem::take(&mut *lock(&self.state)).outcome
+    }
+
     /// The outcome, if there is one within `timeout`.
     pub fn wait(&self, timeout: Duration) -> Option<Result<Status>> {
         let mut state = lock(&self.state);

@@ -210,7 +210,7 @@ impl Dispatcher {
         };
         if request.input.memory == Memory::Host {
             // SAFETY: as above.
-            return Ok(unsafe { self.transfers()?.run(&[transfer]) }?[0]);
+            return unsafe { self.run_transfer(transfer) };
         }
         let done = Completion::new();
         // SAFETY: as above, and this waits for `done`.
@@ -218,15 +218,14 @@ impl Dispatcher {
         transfer.patience.until_finished(&self.context, &done)
     }
 
-    /// Runs `requests` together on this thread, if all are sends and receives of host memory.
+    /// Runs a send or receive of host memory on this thread.
     ///
     /// # Safety
-    /// Their buffers are as [`RawBuffer::new`] requires.
-    pub unsafe fn run_transfers(&self, requests: &[Request<'_>]) -> Option<Result<Vec<Status>>> {
-        let on_host = |request: &Request<'_>| self.as_transfer(request).filter(|_| !request.signature.device);
-        let all: Vec<_> = requests.iter().map(on_host).collect::<Option<_>>()?;
-        // SAFETY: the caller vouches for the buffers.
-        Some(self.transfers().and_then(|transfers| Ok(unsafe { transfers.run(&all) }?.into_vec())))
+    /// Its buffer is as [`RawBuffer::new`] requires.
+    unsafe fn run_transfer(&self, transfer: Transfer) -> Result<Status> {
+        let mut status = [Status::default()];
+        // SAFETY: the caller vouches for the buffer.
+        unsafe { self.transfers()?.run(&[transfer], &mut status) }.map(|()| status[0])
     }
 
     /// Starts a call that finishes `done`, and returns its number if it was queued. An error means it never began.

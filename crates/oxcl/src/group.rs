@@ -2,9 +2,11 @@
 
 #![allow(unsafe_code)]
 
+use smallvec::SmallVec;
+
 use crate::call::{Request, Spec};
 use crate::pending::Flight;
-use crate::{Call, CallKind, Communicator, Error, RawBuffer, Result, Status};
+use crate::{Call, CallKind, Communicator, Error, Memory, RawBuffer, Result, Status};
 
 trait Member {
     fn describe(&mut self) -> (&mut Spec, [RawBuffer; 2]);
@@ -14,6 +16,10 @@ impl<B> Member for Call<B> {
     fn describe(&mut self) -> (&mut Spec, [RawBuffer; 2]) {
         (&mut self.spec, (self.locate)(&mut self.buffers))
     }
+}
+
+fn is_collective(spec: &Spec) -> bool {
+    !matches!(spec.kind, CallKind::Send | CallKind::Recv)
 }
 
 /// Calls that start together and may borrow their buffers, so that an exchange cannot deadlock.
@@ -62,20 +68,41 @@ impl<'a> Group<'a> {
     }
 
     /// Starts all calls and waits for all. Returns their statuses in order, or the first error.
-    pub fn run(self) -> Result<Vec<Status>> {
-        self.make(true)
+    pub fn run(mut self) -> Result<Vec<Status>> {
+        match self.is_exchange() {
+            true => self.exchange(),
+            false => self.make(true),
+        }
     }
 
     /// As [`Group::run`], but the calls that take a place in a stream are only queued there: collectives of
     /// device memory, and [queued](Call::queued) sends and receives.
-    pub fn queue(self) -> Result<()> {
-        self.make(false).map(drop)
+    pub fn queue(mut self) -> Result<()> {
+        if self.is_exchange() { self.exchange() } else { self.make(false) }.map(drop)
+    }
+
+    /// Whether all its calls are sends and receives of host memory.
+    fn is_exchange(&mut self) -> bool {
+        let mut described = self.calls.iter_mut().map(|call| call.describe());
+        described.all(|(spec, [buffer, _])| !is_collective(spec) && buffer.memory == Memory::Host)
+    }
+
+    /// Runs such calls on this thread.
+    fn exchange(mut self) -> Result<Vec<Status>> {
+        let dispatcher = &self.comm.dispatcher;
+        let mut transfers = SmallVec::<[_; 8]>::new();
+        for (spec, buffers) in self.calls.iter_mut().map(|call| call.describe()) {
+            transfers.extend(dispatcher.as_transfer(&dispatcher.admit(spec, buffers)?));
+        }
+        let _event = dispatcher.context.profile_group();
+        let mut statuses = vec![Status::default(); transfers.len()];
+        // SAFETY: `self` holds the buffers until this returns.
+        unsafe { dispatcher.transfers()?.run(&transfers, &mut statuses) }.map(|()| statuses)
     }
 
     fn make(mut self, waits_for_the_device: bool) -> Result<Vec<Status>> {
         let dispatcher = &self.comm.dispatcher;
         let mut described: Vec<_> = self.calls.iter_mut().map(|call| call.describe()).collect();
-        let is_collective = |spec: &Spec| !matches!(spec.kind, CallKind::Send | CallKind::Recv);
         let grouped = described.iter().filter(|(spec, _)| is_collective(spec)).count() as u32;
         described.iter_mut().for_each(|(spec, _)| spec.options.grouped = grouped);
         let requests: Vec<_> = described
@@ -83,10 +110,6 @@ impl<'a> Group<'a> {
             .map(|(spec, buffers)| dispatcher.admit(spec, *buffers))
             .collect::<Result<_>>()?;
         let _event = dispatcher.context.profile_group();
-        // SAFETY: `self` holds the buffers until this returns.
-        if let Some(outcome) = unsafe { dispatcher.run_transfers(&requests) } {
-            return outcome;
-        }
         let first_in_stream = requests.iter().find(|request| request.is_in_stream());
         let is_captured = first_in_stream.is_some_and(Request::is_captured);
         if requests.iter().any(|request| request.is_in_stream() && request.is_captured() != is_captured) {

@@ -7,6 +7,8 @@
 use oxcl_core::DataType;
 use oxcl_transport::Header;
 
+use super::Transfer;
+
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(super) enum Kind {
     Whole,
@@ -30,6 +32,13 @@ pub(super) struct Frame {
 }
 
 impl Frame {
+    /// A frame of the pair's send number `seq`, whose bytes go in the link's own messages.
+    #[inline]
+    pub fn new(kind: Kind, &Transfer { count, dtype, tag, .. }: &Transfer, seq: u64) -> Self {
+        Self { kind, seq, count: count as u64, dtype, tag, carried: false, direct: false }
+    }
+
+    #[inline]
     pub fn encode(&self) -> Header {
         let routes = u64::from(self.direct) << 17 | u64::from(self.carried) << 16;
         let small = routes | (self.dtype as u64) << 8 | self.kind as u64;

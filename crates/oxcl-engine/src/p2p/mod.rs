@@ -9,24 +9,30 @@ mod carrier;
 mod direct;
 mod exchange;
 mod frame;
+mod ledger;
 mod observe;
 mod operation;
+mod pair;
+mod short;
 
-use std::sync::atomic::Ordering::{Acquire, Release, SeqCst};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::thread::JoinHandle;
 
 use oxcl_core::{Backend, CallKind, DataType, Result, Signature, lock};
 use oxcl_cuda::Stream;
+use oxcl_trace::Enqueued;
 use oxcl_trace::profile::State;
 use oxcl_transport::Doorbell;
 use smallvec::SmallVec;
 
 pub use self::carrier::{Carrier, Receipt};
-pub use self::exchange::{EAGER_BYTES, MOST_UNMATCHED};
-use self::exchange::{Exchange, Failure};
+use self::exchange::Exchange;
+use self::ledger::Failure;
+pub use self::ledger::{EAGER_BYTES, MOST_UNMATCHED};
 use self::operation::Operation;
+use self::short::Headway;
 use crate::device::{Relay, catch_up};
 use crate::wait::{INTERRUPT_INTERVAL, Patience, Waiter};
 use crate::{Completion, Context, Status};
@@ -61,11 +67,13 @@ pub struct Transfer {
 
 impl Transfer {
     /// The size of its buffer.
+    #[inline]
     pub fn bytes(&self) -> usize {
         self.count * self.dtype.size()
     }
 
     /// The other rank, unless it may be any.
+    #[inline]
     pub fn peer(&self) -> Option<usize> {
         match self.direction {
             Direction::To(peer) => Some(peer),
@@ -74,11 +82,28 @@ impl Transfer {
     }
 
     /// Its signature, if it has the number `seq`.
+    #[inline]
     pub fn signature(&self, seq: u64) -> Signature {
-        let kind = if matches!(self.direction, Direction::To(_)) { CallKind::Send } else { CallKind::Recv };
+        let kind = if self.is_send() { CallKind::Send } else { CallKind::Recv };
         let mut call = Signature::new(kind, self.dtype, self.count as u64);
         (call.seq, call.root) = (seq, self.peer().map_or(Signature::ANY_RANK, |peer| peer as u32));
         call
+    }
+
+    #[inline]
+    fn is_send(&self) -> bool {
+        matches!(self.direction, Direction::To(_))
+    }
+
+    /// Whether this receive takes a message from `peer` with `tag`.
+    fn wants(&self, peer: usize, tag: u32) -> bool {
+        self.tag == tag && self.peer().is_none_or(|wanted| wanted == peer)
+    }
+
+    /// What it has to tell on success, once its peer is known.
+    #[inline]
+    fn status(&self) -> Status {
+        Status { source: self.peer().filter(|_| !self.is_send()) }
     }
 }
 
@@ -88,6 +113,8 @@ unsafe impl Send for Transfer {}
 #[derive(Default)]
 struct Inbox {
     operations: Vec<Operation>,
+    /// What blocking calls have finished with.
+    spare: Vec<Arc<Completion>>,
     /// Whether the library's thread should drive.
     wanted: bool,
     stopping: bool,
@@ -132,10 +159,12 @@ impl Shared {
     }
 
     /// Drives every transfer until `enough` says so, none is left, or a waker is due.
-    fn drive(&self, mut exchange: MutexGuard<'_, Exchange>, patience: Patience, enough: impl Fn() -> bool) {
-        // Each transfer has a deadline of its own, which the exchange keeps.
-        let unlimited = Patience { timeout: std::time::Duration::MAX, ..patience };
-        let mut waiter = Waiter::new(&self.context, &unlimited, self.crowded);
+    fn drive(
+        &self,
+        mut exchange: MutexGuard<'_, Exchange>,
+        waiter: &mut Waiter<'_>,
+        enough: impl Fn() -> bool,
+    ) {
         let mut due = Vec::new();
         while due.is_empty() && !self.is_idle() && !enough() {
             let mut settle = |done: &Completion, outcome| {
@@ -143,17 +172,17 @@ impl Shared {
                 self.outstanding.fetch_sub(1, SeqCst);
                 due.extend(done.settle(outcome));
             };
-            if let Err(failure) = self.make_progress(&mut exchange, &mut waiter) {
+            if let Err(failure) = self.make_progress(&mut exchange, waiter) {
                 exchange.fail_all(failure, &mut settle);
             }
             exchange.deliver(settle);
+            waiter.reset();
         }
         // A waker may make a call, so the lock goes before they run.
         drop(exchange);
     }
 
     fn make_progress(&self, exchange: &mut Exchange, waiter: &mut Waiter<'_>) -> Result<(), Failure> {
-        waiter.reset();
         loop {
             if self.has_mail.load(Acquire) && self.has_mail.swap(false, Acquire) {
                 let (event, mut inbox) = (self.context.trace.control(State::Append), lock(&self.inbox));
@@ -171,6 +200,14 @@ impl Shared {
         }
     }
 
+    /// Lets a little time pass, unless it is time to sleep or to give up.
+    #[inline]
+    fn stays_awake(&self, waiter: &mut Waiter<'_>) -> bool {
+        // The program may say only once that it wants an interruption.
+        let paused = waiter.pause(Vec::new).map_err(|cause| self.context.health.report(None, cause));
+        paused == Ok(None)
+    }
+
     fn serve(&self) {
         let patience = Patience { timeout: std::time::Duration::MAX, interrupt: None, background: true };
         loop {
@@ -185,10 +222,56 @@ impl Shared {
     }
 
     fn drain(&self, patience: Patience) {
+        let patience = unlimited(patience);
+        let mut waiter = Waiter::new(&self.context, &patience, self.crowded);
         while !self.is_idle() {
-            self.drive(lock(&self.exchange), patience, || false);
+            self.drive(lock(&self.exchange), &mut waiter, || false);
         }
     }
+
+    /// Posts what the short way has left of a blocking call, and waits for it.
+    #[inline(never)]
+    fn run_rest(
+        &self,
+        (transfers, headway): (&[Transfer], Headway),
+        statuses: &mut [Status],
+        enqueued: Enqueued,
+        waiter: &mut Waiter<'_>,
+    ) -> Result<()> {
+        let post = |(at, transfer): (usize, &Transfer)| {
+            let done = lock(&self.inbox).spare.pop().unwrap_or_default();
+            self.post(Operation::new(*transfer, None, done.clone(), enqueued));
+            (at, done)
+        };
+        let all: SmallVec<[_; 8]> = headway.rest(transfers).map(post).collect();
+        for (_, done) in &all {
+            while !done.is_finished() {
+                if let Ok(exchange) = self.exchange.try_lock() {
+                    self.drive(exchange, waiter, || all.iter().all(|(_, done)| done.is_finished()));
+                    continue;
+                }
+                self.delegate();
+                // Not for ever: this may be the library's own thread, inside a waker.
+                if done.wait(INTERRUPT_INTERVAL).is_none() {
+                    transfers[0].patience.look_up(&self.context);
+                }
+            }
+        }
+        if !self.is_idle() {
+            self.delegate();
+        }
+        for (at, done) in &all {
+            statuses[*at] = done.recycle().expect("it has finished")?;
+        }
+        lock(&self.inbox).spare.extend(all.into_iter().map(|(_, done)| done));
+        Ok(())
+    }
+}
+
+/// The patience of a thread that drives. Each transfer has a deadline of its own, which the exchange keeps.
+#[inline]
+fn unlimited(patience: Patience) -> Patience {
+    Patience { timeout: std::time::Duration::MAX, ..patience }
 }
 
 impl PointToPoint {
@@ -215,7 +298,7 @@ impl PointToPoint {
     /// Its buffer is host memory that stays valid, and that nothing else writes (or, for a receive, reads),
     /// until `done` has finished.
     pub unsafe fn start(&self, transfer: Transfer, done: Arc<Completion>) {
-        self.shared.post(Operation::new(transfer, None, done));
+        self.shared.post(Operation::new(transfer, None, done, Enqueued::now()));
         self.shared.delegate();
     }
 
@@ -246,37 +329,32 @@ impl PointToPoint {
     /// # Safety
     /// As for [`PointToPoint::start_after`].
     pub(crate) unsafe fn start_relayed(&self, transfer: Transfer, relay: Relay, done: Arc<Completion>) {
-        self.shared.post(Operation::new(transfer, Some(Box::new(relay)), done));
+        self.shared.post(Operation::new(transfer, Some(Box::new(relay)), done, Enqueued::now()));
         self.shared.delegate();
     }
 
-    /// Runs `transfers` together, on this thread unless another is driving. Returns their statuses in order.
+    /// Runs `transfers` together, on this thread unless another is driving, and gives each its place in `statuses`.
     ///
     /// # Safety
     /// As for [`PointToPoint::start`], until this returns.
-    pub unsafe fn run(&self, transfers: &[Transfer]) -> Result<SmallVec<[Status; 2]>> {
-        let Some(&Transfer { patience, .. }) = transfers.first() else { return Ok(SmallVec::new()) };
-        let all: SmallVec<[_; 2]> = transfers.iter().map(|_| Completion::new()).collect();
-        transfers
-            .iter()
-            .zip(&all)
-            .for_each(|(transfer, done)| self.shared.post(Operation::new(*transfer, None, done.clone())));
-        let (shared, unfinished) = (&*self.shared, || all.iter().find(|done| done.poll(None).is_none()));
-        while let Some(done) = unfinished() {
-            if let Ok(exchange) = shared.exchange.try_lock() {
-                shared.drive(exchange, patience, || unfinished().is_none());
-                continue;
-            }
-            shared.delegate();
-            // Not for ever: this may be the library's own thread, inside a waker.
-            if done.wait(INTERRUPT_INTERVAL).is_none() {
-                patience.look_up(&shared.context);
+    pub unsafe fn run(&self, transfers: &[Transfer], statuses: &mut [Status]) -> Result<()> {
+        let Some(first) = transfers.first() else { return Ok(()) };
+        let (shared, enqueued, patience) = (&*self.shared, Enqueued::now(), unlimited(first.patience));
+        let mut waiter = Waiter::new(&shared.context, &patience, shared.crowded);
+        statuses.iter_mut().zip(transfers).for_each(|(status, transfer)| *status = transfer.status());
+        let mut headway = Headway::default();
+        if let Ok(mut exchange) = shared.exchange.try_lock()
+            && shared.is_idle()
+        {
+            // Another thread's transfer must not wait for ours.
+            let pause = || !shared.has_mail.load(Relaxed) && shared.stays_awake(&mut waiter);
+            // SAFETY: the caller's promise.
+            match unsafe { exchange.hurry(transfers, enqueued, pause) } {
+                Ok(()) => return Ok(()),
+                Err(made) => headway = made,
             }
         }
-        if !shared.is_idle() {
-            shared.delegate();
-        }
-        all.iter().filter_map(|done| done.poll(None)).collect()
+        shared.run_rest((transfers, headway), statuses, enqueued, &mut waiter)
     }
 
     /// Whether no transfer is under way.

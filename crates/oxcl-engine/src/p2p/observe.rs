@@ -98,8 +98,8 @@ impl Operation {
     /// Lists it as `waiting`, or brings its entry up to date.
     pub fn list(&mut self, context: &Context, waiting: Waiting) {
         let (call, mut transfer) = (self.record(), dump::Transfer::default());
-        (transfer.kind, transfer.seq, transfer.tag) =
-            (call.kind.to_string(), self.seq, Some(self.transfer.tag));
+        // Its kind is left to whoever reads the list, since a name would take an allocation.
+        (transfer.seq, transfer.tag) = (self.seq, Some(self.transfer.tag));
         (transfer.peer, transfer.send, transfer.waiting) = (self.peer(), self.is_send(), waiting);
         transfer.chunks_done = self.watch.chunks;
         transfer.chunks = self.watch.chunks + self.chunks_of(context.peers.max_payload());

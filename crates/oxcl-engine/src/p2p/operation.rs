@@ -7,11 +7,11 @@ use oxcl_core::{Result, Signature};
 use oxcl_trace::Enqueued;
 use oxcl_transport::{Doorbell, Message};
 
+use super::Transfer;
 use super::carrier::{Carriage, Carrier};
 use super::direct::Route;
 use super::frame::{Frame, Kind};
 use super::observe::Watch;
-use super::{Direction, Transfer};
 use crate::device::Relay;
 use crate::{Completion, Context};
 
@@ -34,8 +34,13 @@ pub(super) struct Operation {
 }
 
 impl Operation {
-    pub fn new(transfer: Transfer, relay: Option<Box<Relay>>, done: Arc<Completion>) -> Self {
-        let (enqueued, route, carrier, carriage) = (Enqueued::now(), Route::Undecided, None, None);
+    pub fn new(
+        transfer: Transfer,
+        relay: Option<Box<Relay>>,
+        done: Arc<Completion>,
+        enqueued: Enqueued,
+    ) -> Self {
+        let (route, carrier, carriage) = (Route::Undecided, None, None);
         let watch = Watch::new(relay.is_some());
         Self {
             transfer,
@@ -82,17 +87,12 @@ impl Operation {
     }
 
     pub fn is_send(&self) -> bool {
-        matches!(self.transfer.direction, Direction::To(_))
-    }
-
-    pub fn wants(&self, peer: usize, tag: u32) -> bool {
-        self.transfer.tag == tag && self.peer().is_none_or(|wanted| wanted == peer)
+        self.transfer.is_send()
     }
 
     pub fn frame(&self, kind: Kind) -> Frame {
-        let Transfer { count, dtype, tag, .. } = self.transfer;
         let (carried, direct) = (self.carrier.is_some(), self.is_direct());
-        Frame { kind, seq: self.seq, count: count as u64, dtype, tag, carried, direct }
+        Frame { carried, direct, ..Frame::new(kind, &self.transfer, self.seq) }
     }
 
     pub fn signature(&self) -> Signature {

@@ -135,7 +135,11 @@ impl Context {
     }
 
     fn transfers_under_way(&self, unrecorded: &[Unrecorded]) -> Vec<dump::Transfer> {
-        let of_pairs = unrecorded.iter().filter_map(|call| call.transfer.clone());
+        let of_pairs = unrecorded.iter().filter_map(|Unrecorded { call, transfer, .. }| {
+            let mut transfer = transfer.clone()?;
+            transfer.kind = call.kind.to_string();
+            Some(transfer)
+        });
         self.trace.held_up.entries().into_iter().flatten().chain(of_pairs).collect()
     }
 

@@ -1,5 +1,8 @@
 //! Sends and receives.
 
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+
 use oxcl::{Call, Cause, Communicator, ReduceOp};
 use oxcl_testkit::{Job, Suite};
 
@@ -113,6 +116,83 @@ fn a_sender_that_runs_ahead_is_held_back(comm: &Communicator) {
     }
 }
 
+/// Opens the link, without which no call takes the short way.
+fn greet(comm: &Communicator) -> usize {
+    let peer = 1 - comm.rank();
+    comm.send(&[0u8], peer, 0).and_then(|()| comm.recv(&mut [0u8], peer, 0)).unwrap();
+    peer
+}
+
+/// Such a call begins on the short way, and may have to leave it at any of its sends and receives.
+fn a_group_of_small_messages_keeps_their_order(comm: &Communicator) {
+    let (peer, mut random) = (greet(comm), fastrand::Rng::with_seed(1));
+    let mut counts = [0; 2];
+    for calls in [1, 2, 3, 5, 8, 300].into_iter().cycle().take(30) {
+        let most = random.choice([8, 2048]).unwrap();
+        let shapes: Vec<_> = (0..calls).map(|_| (random.u32(..2), random.usize(..=most))).collect();
+        let sent: Vec<_> =
+            shapes.iter().zip(0..).map(|(shape, at)| message(comm.rank(), at, shape.1)).collect();
+        let mut got: Vec<_> = shapes.iter().map(|&(_, len)| vec![0; len]).collect();
+        let mut receives: Vec<_> = got.iter_mut().zip(&shapes).collect();
+        if random.bool() {
+            receives.sort_by_key(|(_, (tag, _))| *tag);
+        }
+        let mut group = comm.group();
+        for ((into, (wanted, _)), (data, (tag, _))) in receives.into_iter().zip(sent.iter().zip(&shapes)) {
+            group.add(Call::recv(into, peer, *wanted));
+            group.add(Call::send(data, peer, *tag));
+        }
+        let sources = group.run().unwrap().into_iter().map(|status| status.source);
+        assert!(sources.eq([Some(peer), None].repeat(calls)));
+        assert!(got.iter().zip(0..).all(|(got, at)| *got == message(peer, at, got.len())));
+        counts = [counts[0] + calls, counts[1] + 4 * got.iter().map(Vec::len).sum::<usize>()];
+    }
+    let traffic = &comm.trace().peers[0];
+    let expected = counts.map(|count| count as u64 + 1);
+    assert_eq!([traffic.sent_chunks, traffic.sent_bytes], expected);
+    assert_eq!([traffic.received_chunks, traffic.received_bytes], expected);
+    assert_eq!(comm.bytes_sent(), expected[1]);
+}
+
+fn a_blocking_transfer_follows_started_ones(comm: &Communicator) {
+    let peer = greet(comm);
+    for number in (0..100u32).step_by(2) {
+        let first = comm.start(Call::send([number], peer, 0));
+        comm.send(&[number + 1], peer, 0).unwrap();
+        let (earlier, mut later) = (comm.start(Call::recv([0u32], peer, 0)), [0u32]);
+        comm.recv(&mut later, peer, 0).unwrap();
+        assert_eq!((earlier.wait().0, later), ([number], [number + 1]));
+        first.wait().1.unwrap();
+    }
+}
+
+fn a_small_message_of_another_type_is_refused(world: &Communicator) {
+    let comm = world.subgroup(&[0, 1]).unwrap();
+    let (peer, mut into) = (greet(&comm), [0f32]);
+    comm.barrier().unwrap();
+    if comm.rank() == 0 {
+        comm.send(&[7u32], peer, 0).unwrap();
+    } else {
+        let error = comm.recv(&mut into, peer, 0).unwrap_err();
+        assert!(matches!(error.cause(), Some(Cause::Mismatch { .. })) && into == [0.0], "{error}");
+        comm.send(&into, peer, 0).unwrap_err();
+    }
+    world.barrier().unwrap();
+}
+
+fn one_request_to_interrupt_ends_a_receive(world: &Communicator) {
+    static WANTED: AtomicBool = AtomicBool::new(true);
+    let comm = world.subgroup(&[0, 1]).unwrap();
+    let peer = greet(&comm);
+    world.barrier().unwrap();
+    if comm.rank() == 0 {
+        let call = Call::recv([0u8], peer, 0).interrupt(|| WANTED.swap(false, Relaxed));
+        let error = comm.run(call).unwrap_err().to_string();
+        assert!(error.contains("recv") && error.contains("aborted: interrupted"), "{error}");
+    }
+    world.barrier().unwrap();
+}
+
 pub fn register(suite: &mut Suite) {
     crate::ranks!(suite;
         2 => messages_with_one_tag_keep_their_order,
@@ -122,6 +202,10 @@ pub fn register(suite: &mut Suite) {
         2 => a_send_that_waits_holds_up_nothing,
         2 => threads_send_and_receive_at_once,
         2 => a_sender_that_runs_ahead_is_held_back,
+        2 => a_group_of_small_messages_keeps_their_order,
+        2 => a_blocking_transfer_follows_started_ones,
+        2 => a_small_message_of_another_type_is_refused,
+        2 => one_request_to_interrupt_ends_a_receive,
     );
     suite.scenario("flood", |_| {
         let comm = Communicator::from_env().unwrap();
