@@ -1,5 +1,6 @@
 //! The public API on host memory, with ranks as real processes.
 
+mod allocations;
 mod asynchronous;
 mod collectives;
 mod numbers;
@@ -38,6 +39,7 @@ use ranks;
 
 fn main() {
     let mut suite = Suite::default();
+    allocations::register(&mut suite);
     asynchronous::register(&mut suite);
     collectives::register(&mut suite);
     numbers::register(&mut suite);

@@ -1,10 +1,6 @@
 //! What a program can read of its own calls, and what is logged.
 
-#![allow(unsafe_code)]
-
-use std::alloc::{GlobalAlloc, Layout, System};
-use std::cell::Cell;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use oxcl::trace::{self, CallState, Dump, Status, Waiting};
 use oxcl::{Backend, Call, Communicator, ReduceOp, training};
@@ -12,29 +8,6 @@ use oxcl_testkit::{Job, Suite};
 use tracing::span;
 
 use crate::{Folder, os, until, wait_for_go};
-
-thread_local! {
-    static ALLOCATIONS: Cell<u64> = const { Cell::new(0) };
-}
-
-struct Counting;
-
-// SAFETY: the system's allocator does the work.
-unsafe impl GlobalAlloc for Counting {
-    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        ALLOCATIONS.set(ALLOCATIONS.get() + 1);
-        // SAFETY: the caller's promise.
-        unsafe { System.alloc(layout) }
-    }
-
-    unsafe fn dealloc(&self, address: *mut u8, layout: Layout) {
-        // SAFETY: the caller's promise.
-        unsafe { System.dealloc(address, layout) }
-    }
-}
-
-#[global_allocator]
-static ALLOCATOR: Counting = Counting;
 
 fn counted(_: &str) {
     let comm = Communicator::builder().hint("name", "data").build().unwrap();
@@ -89,26 +62,6 @@ fn counted(_: &str) {
     let dump = trace::dump_all();
     assert_eq!(Dump::from_json(dump.to_json().as_bytes()).unwrap(), dump);
     comm.close().unwrap();
-}
-
-/// Well past one turn of the ring. A call that a busy machine holds up is listed as slow, which does allocate.
-fn warm(_: &str) {
-    let comm = Communicator::from_env().unwrap();
-    let (mut small, mut large, mut all) = ([1.0f32; 2], [0i64; 512], vec![0u8; 8 * comm.world_size()]);
-    let mut checked = 0;
-    for step in 0..200 {
-        let (before, start) = (ALLOCATIONS.get(), Instant::now());
-        training::set_step(step);
-        comm.all_reduce(&mut small, ReduceOp::Max).unwrap();
-        comm.all_reduce(&mut large, ReduceOp::Sum).unwrap();
-        comm.all_gather(&[1u8; 8], &mut all[..]).unwrap();
-        comm.barrier().unwrap();
-        if step > 1 && start.elapsed() < Duration::from_millis(20) {
-            assert_eq!(ALLOCATIONS.get(), before, "in step {step}");
-            checked += 1;
-        }
-    }
-    assert!(checked > 0);
 }
 
 /// Rank 1 comes late to the second call.
@@ -319,14 +272,10 @@ pub fn register(suite: &mut Suite) {
     suite.scenario("counted", counted);
     suite.scenario("held_up", held_up);
     suite.scenario("late", late);
-    suite.scenario("warm", warm);
     suite.scenario("by_any_backend", by_any_backend);
     suite.scenario("looked_at", looked_at);
     suite.scenario("many", many);
     suite.scenario("forks", forks);
-    suite.test("a_warm_blocking_call_allocates_nothing", || {
-        (1..=2).for_each(|ranks| _ = Job::new("warm", ranks).run())
-    });
     let by = |backend| move || _ = Job::new("by_any_backend", 2).argument(backend).run();
     let has_gloo = || oxcl::availability(Backend::Gloo).map(drop).map_err(|error| error.to_string());
     suite.test("native_records_waits_and_uneven_sizes", by("native"));
