@@ -2,8 +2,14 @@
 
 #![allow(unsafe_code)]
 
+use std::ops::Range;
+
 /// Below this, the C library copies with vector loops instead of the processor's string instruction.
 const PIECE: usize = 2048;
+pub(crate) const LINE: usize = 64;
+/// How far ahead of a pass its lines are fetched. The processor's own guesses stop at each page's end.
+pub(crate) const AHEAD: usize = 1536;
+const BLOCK: usize = 512;
 
 /// Copies `len` bytes, at the same speed wherever they lie.
 ///
@@ -25,32 +31,223 @@ pub unsafe fn copy_bytes(from: *const u8, to: *mut u8, len: usize) {
     }
 }
 
-/// As [`copy_bytes`], for part of a target too large to stay in the cache. Its old contents are not fetched first.
-///
-/// # Safety
-/// As for [`std::ptr::copy_nonoverlapping`].
-#[cfg(target_arch = "x86_64")]
-pub unsafe fn stream_bytes(from: *const u8, to: *mut u8, len: usize) {
-    use std::arch::x86_64::{__m128i, _mm_loadu_si128, _mm_sfence, _mm_stream_si128};
-    const LINE: usize = 64;
-    let head = to.align_offset(LINE).min(len);
-    let tail = head + (len - head) / LINE * LINE;
-    // SAFETY: all three parts lie within the ranges, and the middle one's target is aligned. The fence orders
-    // its stores before any later access.
+/// Starts to fetch the cache line at `address`, which need not be valid.
+#[inline(always)]
+pub fn prefetch(address: *const u8) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch changes no memory and cannot fault.
     unsafe {
-        from.copy_to_nonoverlapping(to, head);
-        for line in (head..tail).step_by(LINE) {
-            let (from, to) = (from.add(line).cast::<__m128i>(), to.add(line).cast::<__m128i>());
-            let quarters = [0, 1, 2, 3].map(|at| _mm_loadu_si128(from.add(at)));
-            (0..4).for_each(|at| _mm_stream_si128(to.add(at), quarters[at]));
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(address.cast());
+    }
+    let _ = address;
+}
+
+/// As [`prefetch`], and takes the line from any other core that has it.
+#[inline(always)]
+pub fn prefetch_to_write(address: *const u8) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: as for `prefetch`. Processors that lack this one treat it as a no-op.
+    unsafe {
+        std::arch::asm!("prefetchw [{}]", in(reg) address, options(nostack, readonly, preserves_flags));
+    }
+    let _ = address;
+}
+
+/// A received message in a buffer that will carry the reader's next one.
+///
+/// Reading it and writing the next in one pass moves each cache line between cores once, and lets that overlap
+/// with the reads from main memory.
+#[derive(Debug, Clone, Copy)]
+pub struct Swap {
+    /// The message, which starts on a cache line.
+    pub slot: *mut u8,
+    /// Its bytes.
+    pub len: usize,
+    /// As many bytes to write over it, if they are known yet. They may be the result that is made from it.
+    pub next: Option<*const u8>,
+}
+
+impl Swap {
+    /// Runs `read` for each line of the first `len` bytes, and refills them. It goes block by block, and `also`
+    /// follows each: line by line, loads would wait for stores that have the same offset in another page.
+    ///
+    /// # Safety
+    /// `len` is whole lines, within the slot and within `next`.
+    #[inline(always)]
+    pub(crate) unsafe fn walk(&self, len: usize, read: impl Fn(usize), also: impl Fn(Range<usize>)) {
+        each_line(0..len.min(AHEAD), |at| prefetch_to_write(self.slot.wrapping_add(at)));
+        let mut start = 0;
+        while start < len {
+            let end = len.min(start + BLOCK);
+            let ahead = self.slot.wrapping_add(if start + AHEAD < len { AHEAD } else { 0 });
+            each_line(
+                start..end,
+                #[inline(always)]
+                |at| {
+                    prefetch_to_write(ahead.wrapping_add(at));
+                    read(at);
+                },
+            );
+            if let Some(next) = self.next {
+                // SAFETY: the caller's promise.
+                unsafe { copy_lines((next, self.slot), start..end, copy_line) };
+            }
+            also(start..end);
+            start = end;
         }
-        _mm_sfence();
-        from.add(tail).copy_to_nonoverlapping(to.add(tail), len - tail);
+    }
+
+    /// Refills all from `at` on.
+    ///
+    /// # Safety
+    /// `at` is at most `len`, and `next` is apart from the slot.
+    #[inline(always)]
+    pub(crate) unsafe fn end(&self, at: usize) {
+        if let Some(next) = self.next {
+            // SAFETY: the caller's promise.
+            unsafe { copy_bytes(next.add(at), self.slot.add(at), self.len - at) };
+        }
+    }
+
+    /// Copies the message to `to`, and makes a copy as long `beside` it. `streams` is as for [`stream_bytes`].
+    ///
+    /// # Safety
+    /// Every range has `len` bytes, and each that is written overlaps no other. So `next` is not `to`.
+    pub unsafe fn copy(self, to: *mut u8, beside: Option<(*const u8, *mut u8)>, streams: bool) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            if self.next.is_some() || streams {
+                return by_lines(Some(self), (self.slot, to), beside, self.len, streams);
+            }
+            copy_bytes(self.slot, to, self.len);
+            beside.inspect(|&(from, to)| copy_bytes(from, to, self.len));
+        }
     }
 }
 
-#[cfg(not(target_arch = "x86_64"))]
-pub use copy_bytes as stream_bytes;
+/// As [`copy_bytes`], past the cache: the target's old contents are not fetched, and its new ones are not kept.
+///
+/// # Safety
+/// As for [`std::ptr::copy_nonoverlapping`].
+pub unsafe fn stream_bytes(from: *const u8, to: *mut u8, len: usize) {
+    // SAFETY: the caller's promise.
+    unsafe { by_lines(None, (from, to), None, len, true) }
+}
+
+/// A source and a target.
+type Ends = (*const u8, *mut u8);
+
+#[inline(always)]
+unsafe fn by_lines(swap: Option<Swap>, first: Ends, second: Option<Ends>, len: usize, streams: bool) {
+    #[cfg(target_arch = "x86_64")]
+    if is_x86_feature_detected!("avx") {
+        // SAFETY: the CPU has the feature, and the rest is the caller's promise.
+        return unsafe { avx::by_lines(swap, first, second, len, streams) };
+    }
+    let _ = streams;
+    // SAFETY: the caller's promise.
+    unsafe { walk(swap, first, second, len, copy_line) }
+}
+
+#[inline(always)]
+fn each_line(range: Range<usize>, visit: impl Fn(usize)) {
+    let mut at = range.start;
+    while at < range.end {
+        visit(at);
+        at += LINE;
+    }
+}
+
+#[inline(always)]
+unsafe fn copy_line(from: *const u8, to: *mut u8) {
+    // SAFETY: the caller's promise.
+    unsafe { from.copy_to_nonoverlapping(to, LINE) }
+}
+
+#[inline(always)]
+unsafe fn copy_lines((from, to): Ends, range: Range<usize>, store: unsafe fn(*const u8, *mut u8)) {
+    each_line(
+        range,
+        #[inline(always)]
+        |at| {
+            prefetch(from.wrapping_add(at + AHEAD));
+            // SAFETY: the caller's promise.
+            unsafe { store(from.add(at), to.add(at)) }
+        },
+    );
+}
+
+/// Makes one or two copies side by side. `store` copies a line to an aligned target.
+#[inline(always)]
+unsafe fn walk(
+    swap: Option<Swap>,
+    first: Ends,
+    second: Option<Ends>,
+    len: usize,
+    store: unsafe fn(*const u8, *mut u8),
+) {
+    let middle = len.saturating_sub(LINE) / LINE * LINE;
+    // SAFETY: a head is shorter than a line, so it and the middle lie within `len`. The first copy is never
+    // behind the refill, so no byte of a slot is replaced before it has been read.
+    unsafe {
+        let start = |(from, to): Ends| {
+            let head = (to.addr().wrapping_neg() % LINE).min(len);
+            from.copy_to_nonoverlapping(to, head);
+            ((from.add(head), to.add(head)), len - head)
+        };
+        let (first, second) = (start(first), second.map(start));
+        let (from, to) = first.0;
+        match swap {
+            None => copy_lines(first.0, 0..middle, store),
+            Some(swap) => swap.walk(
+                middle,
+                #[inline(always)]
+                |at| store(from.add(at), to.add(at)),
+                #[inline(always)]
+                |block| {
+                    if let Some((ends, _)) = second {
+                        copy_lines(ends, block, store);
+                    }
+                },
+            ),
+        }
+        for ((from, to), left) in [Some(first), second].into_iter().flatten() {
+            from.add(middle).copy_to_nonoverlapping(to.add(middle), left - middle);
+        }
+        swap.inspect(|swap| swap.end(middle));
+    }
+}
+
+#[cfg(target_arch = "x86_64")]
+mod avx {
+    use std::arch::x86_64::*;
+
+    use super::{Ends, Swap, copy_line, walk};
+
+    #[inline(always)]
+    unsafe fn stream_line(from: *const u8, to: *mut u8) {
+        let (from, to) = (from.cast::<__m256i>(), to.cast::<__m256i>());
+        // SAFETY: the caller has the feature, and gives a whole line with an aligned target.
+        unsafe {
+            let (low, high) = (_mm256_loadu_si256(from), _mm256_loadu_si256(from.add(1)));
+            _mm256_stream_si256(to, low);
+            _mm256_stream_si256(to.add(1), high);
+        }
+    }
+
+    #[target_feature(enable = "avx")]
+    pub unsafe fn by_lines(swap: Option<Swap>, first: Ends, second: Option<Ends>, len: usize, streams: bool) {
+        // SAFETY: the caller's promise. The fence orders the streamed stores before any later access.
+        unsafe {
+            if streams {
+                walk(swap, first, second, len, stream_line);
+                _mm_sfence();
+            } else {
+                walk(swap, first, second, len, copy_line);
+            }
+        }
+    }
+}
 
 #[cfg(test)]
 mod tests {
@@ -66,6 +263,36 @@ mod tests {
                 // SAFETY: both vectors hold the range.
                 unsafe { copy(source.as_ptr(), target.as_mut_ptr().add(shift), len) };
                 assert_eq!(target, [&vec![255; shift], &source[..len], &[255; 64]].concat());
+            }
+        }
+    }
+
+    #[test]
+    fn a_swap_reads_every_byte_before_it_replaces_it() {
+        let bytes = |seed: usize, len: usize| (0..len).map(|at| (at * seed % 251) as u8).collect::<Vec<_>>();
+        for (case, len) in (0..520).zip([0, 1, 63, 64, 65, 127, 128, 129, 5000].into_iter().cycle()) {
+            let (shift, refills, is_joined, streams) = (case / 8, case & 1 > 0, case & 2 > 0, case & 4 > 0);
+            let (message, next, other) = (bytes(3, len), bytes(5, len), bytes(7, len));
+            let [mut slot, mut first, mut second] = [(); 3].map(|()| vec![255; len + 4 * LINE]);
+            let starts = [slot.as_ptr().align_offset(LINE), shift, 64 - shift];
+            slot[starts[0]..][..len].copy_from_slice(&message);
+            // SAFETY: every vector holds `len` bytes from its start.
+            unsafe {
+                let swap = Swap {
+                    slot: slot.as_mut_ptr().add(starts[0]),
+                    len,
+                    next: refills.then_some(next.as_ptr()),
+                };
+                let beside = is_joined.then_some((other.as_ptr(), second.as_mut_ptr().add(starts[2])));
+                swap.copy(first.as_mut_ptr().add(starts[1]), beside, streams);
+            }
+            let expected =
+                [if refills { &next } else { &message }, &message, if is_joined { &other } else { &vec![] }];
+            for ((got, start), middle) in [slot, first, second].into_iter().zip(starts).zip(expected) {
+                assert_eq!(
+                    got,
+                    [&vec![255; start][..], middle, &vec![255; got.len() - start - middle.len()]].concat()
+                );
             }
         }
     }

@@ -15,7 +15,7 @@ pub mod settings;
 mod threads;
 
 pub use call::{Algorithm, Backend, CallKind, MAX_CHANNELS, MAX_RANKS, Protocol, Signature, Transport, mix};
-pub use copy::{copy_bytes, stream_bytes};
+pub use copy::{Swap, copy_bytes, prefetch, prefetch_to_write, stream_bytes};
 pub use dtype::{DataType, Element};
 pub use error::{Cause, Error, Fault, Ranks, Result, Side};
 pub use float8::{F8E4M3, F8E5M2};

@@ -24,7 +24,7 @@ pub use os::{Doorbell, Mapping, Socket, host_name, random};
 pub use pace::Arrivals;
 pub use peers::{Lane, Peers, Port};
 pub use plugin::{Direct, Lease, Progress, Region, Way, describe_net_plugin};
-pub use shm::LOW_LATENCY_PAYLOAD;
+pub use shm::{LOW_LATENCY_PAYLOAD, ShmLink};
 pub use switchboard::Connection;
 
 /// Changes whenever ranks of two builds could misread each other.

@@ -5,7 +5,7 @@ use std::marker::PhantomData;
 use oxcl_core::{Cause, Error, Protocol, Transport};
 
 use crate::pace::Samples;
-use crate::{Direct, Doorbell, Socket};
+use crate::{Direct, Doorbell, ShmLink, Socket};
 
 /// No link carries a longer message.
 pub const MAX_PAYLOAD: usize = 512 << 10;
@@ -137,6 +137,11 @@ pub trait Link: Send {
 
     /// What signals in the socket's place, if something does.
     fn doorbell(&self) -> Option<&Doorbell> {
+        None
+    }
+
+    /// Itself, if it runs over shared memory.
+    fn as_shared(&mut self) -> Option<&mut ShmLink> {
         None
     }
 

@@ -6,7 +6,7 @@ use oxcl_trace::Enqueued;
 use crate::turn::Turn;
 use crate::{Cause, Result, Signature};
 
-/// Records the call whose signature is `words`, around `run`.
+/// Records the call whose signature is `words`, around `run`. The communicator has not failed.
 #[inline(always)]
 pub(crate) fn recorded<T>(
     context: &Context,
@@ -14,7 +14,6 @@ pub(crate) fn recorded<T>(
     enqueued: &Option<Enqueued>,
     run: impl FnOnce() -> Result<T, Cause>,
 ) -> Result<T> {
-    context.health.result()?;
     let now = Enqueued::now();
     context.collectives.begin(words, enqueued.unwrap_or(now), now.at);
     let value = run().map_err(|cause| context.health.fail(Signature::from_words(words), cause))?;
@@ -31,7 +30,11 @@ impl Turn<'_> {
     ) -> Result<T> {
         call.seq = self.seq();
         let (dispatcher, enqueued) = (self.dispatcher, self.enqueued);
-        let outcome = recorded(&dispatcher.context, call.to_words(), &enqueued, || run(self));
+        let context = &dispatcher.context;
+        let outcome = context
+            .health
+            .result()
+            .and_then(|()| recorded(context, call.to_words(), &enqueued, || run(self)));
         self.runners.seq += 1;
         outcome
     }

@@ -4,7 +4,7 @@
 
 use std::sync::{Arc, MutexGuard};
 
-use oxcl_engine::host::{Arguments, HostExecutor, Program};
+use oxcl_engine::host::{Arguments, Begun, HostExecutor, Program};
 use oxcl_engine::wait::Patience;
 use oxcl_engine::{Completion, Context};
 use oxcl_trace::Enqueued;
@@ -86,13 +86,18 @@ impl<'a> Turn<'a> {
         let arguments = Arguments { seq: *seq, input, output, op: &spec.op, patience: &self.patience };
         *seq += 1;
         let context = &*self.dispatcher.context;
+        context.health.result()?;
+        let is_barrier = spec.kind == CallKind::Barrier;
+        // SAFETY: the caller vouches for the buffers, and the key says that they have the program's lengths.
+        let begun =
+            if is_barrier { Begun::default() } else { unsafe { host.begin(&repeat.program, &arguments) } };
         recorded(context, repeat.program.words(arguments.seq), &self.enqueued, || {
-            if spec.kind == CallKind::Barrier {
+            if is_barrier {
                 devices.drain(self.patience)?;
             }
             let _event = context.profile(|| repeat.program.signature(arguments.seq), input, output);
-            // SAFETY: the caller vouches for the buffers, and the key says that they have the program's lengths.
-            unsafe { host.run_program(&repeat.program, &arguments) }
+            // SAFETY: as above.
+            unsafe { host.run_program(&repeat.program, &arguments, begun) }
         })
     }
 

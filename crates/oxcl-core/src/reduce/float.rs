@@ -10,6 +10,7 @@ use super::format::{Format, Plain};
 use super::packed::{Packed, Pair};
 use super::table::Finish;
 use super::vector::{Bits, Float};
+use crate::copy::{AHEAD, LINE, Swap, prefetch};
 
 pub(super) trait Op {
     unsafe fn apply<V: Float>(a: V, b: V) -> V;
@@ -77,6 +78,51 @@ pub(super) unsafe fn sum_halves<V: Bits, F: Format<V> + Format<V::Lane>, const M
             _ => pass::<Pair<V>, Packed<F>, Sum, MOST>(inputs, out, 0..whole, finish),
         }
         lane_by_lane::<V::Lane, F, Sum, MOST>(inputs, out, whole..count, finish);
+    }
+}
+
+/// Adds the whole lines of a message to `own`, with no branch on the inputs' number or width.
+#[inline(always)]
+pub(super) unsafe fn sum_lines<V: Float, F: Format<V>>(
+    swap: Swap,
+    own: *const u8,
+    out: *mut u8,
+    divisor: usize,
+) {
+    // SAFETY: the caller has the features of `V`, and every buffer is as long as the message.
+    unsafe {
+        match divisor {
+            1 => sum_lines_over::<V, F>(swap, own, out, None),
+            _ => sum_lines_over::<V, F>(swap, own, out, Some(V::splat(divisor))),
+        }
+    }
+}
+
+#[inline(always)]
+unsafe fn sum_lines_over<V: Float, F: Format<V>>(
+    swap: Swap,
+    own: *const u8,
+    out: *mut u8,
+    divisor: Option<V>,
+) {
+    // SAFETY: the caller's promise.
+    unsafe {
+        swap.walk(
+            swap.len / LINE * LINE,
+            #[inline(always)]
+            |line| {
+                prefetch(own.wrapping_add(line + AHEAD));
+                for part in 0..LINE / (V::LANES * F::SIZE) {
+                    let at = line + part * V::LANES * F::SIZE;
+                    let mut sum = V::add(F::load(swap.slot.add(at)), F::load(own.add(at)));
+                    if let Some(divisor) = divisor {
+                        sum = V::div(sum, divisor);
+                    }
+                    F::store(out.add(at), V::canonical(sum));
+                }
+            },
+            drop,
+        );
     }
 }
 

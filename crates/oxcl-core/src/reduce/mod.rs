@@ -27,7 +27,8 @@ use std::mem::MaybeUninit;
 
 use self::float_mode::StandardMode;
 use self::table::{Finish, InstructionSet, Kernels};
-use crate::{DataType, OpKind, Scalar};
+use crate::copy::LINE;
+use crate::{DataType, OpKind, Scalar, Swap};
 
 /// One operand of a reduction.
 #[derive(Debug, Clone, Copy)]
@@ -96,6 +97,30 @@ impl Reducer {
             match self.kernels.taking(inputs.len()) {
                 Some(kernel) => kernel(inputs, out, count, finish),
                 None => self.run_in_tiles(inputs, out, count, finish),
+            }
+        }
+    }
+
+    /// Finishes the reduction of a message and `own`, and refills the message's slot. With two inputs, no op
+    /// depends on which comes first.
+    ///
+    /// # Safety
+    /// As for [`Reducer::run`], and every buffer holds the message's bytes in the call's type. The slot is
+    /// apart from all others. What refills it is exactly `out`, or apart from it.
+    #[inline]
+    pub unsafe fn swap(&self, swap: Swap, own: *const u8, out: *mut u8) {
+        let mut done = 0;
+        // SAFETY: the caller's promise. A line holds whole elements.
+        unsafe {
+            if let Some(kernel) = self.kernels.swap.filter(|_| swap.len >= LINE) {
+                let _mode = StandardMode::enter();
+                kernel(swap, own, out, self.divisor);
+                done = swap.len / LINE * LINE;
+            }
+            if done < swap.len {
+                let inputs = [swap.slot.add(done), own.add(done)].map(|data| Input { data, wide: false });
+                self.run(&inputs, out.add(done), (swap.len - done) / self.dtype.size(), true);
+                swap.end(done);
             }
         }
     }

@@ -3,7 +3,7 @@
 use std::sync::LazyLock;
 
 use super::Input;
-use crate::{DataType, OpKind};
+use crate::{DataType, OpKind, Swap};
 
 /// What a kernel does to a value before it stores it.
 #[derive(Clone, Copy)]
@@ -20,6 +20,9 @@ impl Finish {
 /// Takes the inputs, the output and the count, under the rules of [`Reducer::run`](super::Reducer::run).
 pub(super) type Kernel = unsafe fn(&[Input], *mut u8, usize, Finish);
 
+/// Takes a message, the other input, the output and the divisor, and does the whole cache lines.
+pub(super) type SwapKernel = unsafe fn(Swap, *const u8, *mut u8, usize);
+
 /// The kernels of one op on one type.
 #[derive(Clone, Copy)]
 pub(super) struct Kernels {
@@ -27,10 +30,20 @@ pub(super) struct Kernels {
     pub pair: Kernel,
     /// Takes up to [`Self::MOST_INPUTS`]. Only the common sums have one, as each costs compile time.
     pub many: Option<Kernel>,
+    /// The same sums have one of these.
+    pub swap: Option<SwapKernel>,
 }
 
 impl Kernels {
     pub const MOST_INPUTS: usize = 8;
+
+    pub const fn only(pair: Kernel) -> Self {
+        Self { pair, many: None, swap: None }
+    }
+
+    pub const fn all(pair: Kernel, many: Kernel, swap: SwapKernel) -> Self {
+        Self { pair, many: Some(many), swap: Some(swap) }
+    }
 
     #[inline]
     pub fn taking(&self, inputs: usize) -> Option<Kernel> {
@@ -101,7 +114,7 @@ macro_rules! kernel_set {
             use $crate::reduce::format::{BF16, E4M3, E5M2, F16, Format, Plain};
             use $crate::reduce::integer::{self, And, Integer, Or, Xor};
             use $crate::reduce::packed::{Packed, Pair};
-            use $crate::reduce::table::{Finish, InstructionSet, Kernel, Kernels, Row};
+            use $crate::reduce::table::{Finish, InstructionSet, Kernels, Row};
             use $crate::reduce::{Input, vector::Float};
 
             $($(#[target_feature(enable = $feature)])+)?
@@ -128,6 +141,12 @@ macro_rules! kernel_set {
             }
 
             $($(#[target_feature(enable = $feature)])+)?
+            unsafe fn lines<V: Float, F: Format<V>>(swap: $crate::Swap, own: *const u8, out: *mut u8, divisor: usize) {
+                // SAFETY: as for `floats`.
+                unsafe { float::sum_lines::<V, F>(swap, own, out, divisor) }
+            }
+
+            $($(#[target_feature(enable = $feature)])+)?
             unsafe fn integers<T: Integer, O: integer::Op>(
                 inputs: &[Input],
                 out: *mut u8,
@@ -138,28 +157,25 @@ macro_rules! kernel_set {
                 unsafe { integer::reduce::<T, O>(inputs, out, count, finish) }
             }
 
-            const fn float_row<V: Float, F: Format<V> + Format<V::Lane>>(
-                sum_pair: Kernel,
-                sum_many: Option<Kernel>,
-            ) -> [Kernels; 4] {
+            const fn float_row<V: Float, F: Format<V> + Format<V::Lane>>(sum: Kernels) -> [Kernels; 4] {
                 [
-                    Kernels { pair: sum_pair, many: sum_many },
-                    Kernels { pair: floats::<V, F, Product, 2>, many: None },
-                    Kernels { pair: floats::<V, F, Max, 2>, many: None },
-                    Kernels { pair: floats::<V, F, Min, 2>, many: None },
+                    sum,
+                    Kernels::only(floats::<V, F, Product, 2>),
+                    Kernels::only(floats::<V, F, Max, 2>),
+                    Kernels::only(floats::<V, F, Min, 2>),
                 ]
             }
 
             /// Ops that ignore the sign use the unsigned type's kernel.
             const fn integer_row<T: Integer, Unsigned: Integer>() -> [Kernels; 7] {
                 [
-                    Kernels { pair: integers::<T, Sum>, many: None },
-                    Kernels { pair: integers::<Unsigned, Product>, many: None },
-                    Kernels { pair: integers::<T, Max>, many: None },
-                    Kernels { pair: integers::<T, Min>, many: None },
-                    Kernels { pair: integers::<Unsigned, And>, many: None },
-                    Kernels { pair: integers::<Unsigned, Or>, many: None },
-                    Kernels { pair: integers::<Unsigned, Xor>, many: None },
+                    Kernels::only(integers::<T, Sum>),
+                    Kernels::only(integers::<Unsigned, Product>),
+                    Kernels::only(integers::<T, Max>),
+                    Kernels::only(integers::<T, Min>),
+                    Kernels::only(integers::<Unsigned, And>),
+                    Kernels::only(integers::<Unsigned, Or>),
+                    Kernels::only(integers::<Unsigned, Xor>),
                 ]
             }
 
@@ -173,12 +189,28 @@ macro_rules! kernel_set {
                     &integer_row::<u32, u32>(),
                     &integer_row::<i64, u64>(),
                     &integer_row::<u64, u64>(),
-                    &float_row::<$f32, F16>(halves::<F16, 2>, Some(halves::<F16, 8>)),
-                    &float_row::<$f32, Plain>(floats::<$f32, Plain, Sum, 2>, Some(floats::<$f32, Plain, Sum, 8>)),
-                    &float_row::<$f64, Plain>(floats::<$f64, Plain, Sum, 2>, Some(floats::<$f64, Plain, Sum, 8>)),
-                    &float_row::<$f32, BF16>(halves::<BF16, 2>, Some(halves::<BF16, 8>)),
-                    &float_row::<$f32, E4M3>(floats::<$f32, E4M3, Sum, 2>, None),
-                    &float_row::<$f32, E5M2>(floats::<$f32, E5M2, Sum, 2>, None),
+                    &float_row::<$f32, F16>(Kernels::all(
+                        halves::<F16, 2>,
+                        halves::<F16, 8>,
+                        lines::<Pair<$f32>, Packed<F16>>,
+                    )),
+                    &float_row::<$f32, Plain>(Kernels::all(
+                        floats::<$f32, Plain, Sum, 2>,
+                        floats::<$f32, Plain, Sum, 8>,
+                        lines::<$f32, Plain>,
+                    )),
+                    &float_row::<$f64, Plain>(Kernels::all(
+                        floats::<$f64, Plain, Sum, 2>,
+                        floats::<$f64, Plain, Sum, 8>,
+                        lines::<$f64, Plain>,
+                    )),
+                    &float_row::<$f32, BF16>(Kernels::all(
+                        halves::<BF16, 2>,
+                        halves::<BF16, 8>,
+                        lines::<Pair<$f32>, Packed<BF16>>,
+                    )),
+                    &float_row::<$f32, E4M3>(Kernels::only(floats::<$f32, E4M3, Sum, 2>)),
+                    &float_row::<$f32, E5M2>(Kernels::only(floats::<$f32, E5M2, Sum, 2>)),
                 ],
             };
         }

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use oxcl_core::{Cause, Result};
 use oxcl_trace::Traffic;
-use oxcl_transport::{Doorbell, Lane, Link, Links};
+use oxcl_transport::{Doorbell, Lane, Link, Links, ShmLink};
 
 use crate::Context;
 
@@ -55,6 +55,12 @@ impl Channels {
             self.opening = true;
         }
         Ok(link)
+    }
+
+    /// The link to `peer`, if it is open and runs over shared memory.
+    #[inline(always)]
+    pub fn shared(&mut self, peer: usize) -> Option<(&mut ShmLink, &Traffic)> {
+        Some((self.links.first_mut()?.get(peer).ok()??.as_shared()?, &self.traffic))
     }
 
     /// Opens every link that the call needs at once, because each takes a few round trips. True if any is new.

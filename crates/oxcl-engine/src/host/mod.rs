@@ -3,6 +3,7 @@
 #![allow(unsafe_code)]
 
 mod channels;
+mod duet;
 mod observe;
 mod pass;
 mod program;
@@ -14,6 +15,8 @@ use std::sync::atomic::Ordering::Relaxed;
 use oxcl_core::{Cause, Error, ReduceOp, Result, reduce};
 
 use self::channels::Channels;
+pub use self::duet::Begun;
+use self::duet::Duet;
 use self::observe::{Observer, Profiled, Waits};
 use self::pass::Pass;
 pub use self::program::Program;
@@ -23,6 +26,9 @@ use crate::{Context, Work};
 
 /// The most sockets per peer that a call uses.
 pub const MOST_CHANNELS: usize = 8;
+
+/// The time that a longer message takes to write would be missed in the call's record.
+const EARLY_BYTES: u64 = 4096;
 
 /// What differs between the runs of one [`Program`].
 #[derive(Debug)]
@@ -94,17 +100,72 @@ impl HostExecutor {
         let Work { signature, input, output, ref op, ref patience, .. } = *work;
         // SAFETY: the caller vouches for the buffers, and the program was made for their layouts.
         let outcome = unsafe {
-            self.run_program(&program, &Arguments { seq: signature.seq, input, output, op, patience })
+            self.run_program(
+                &program,
+                &Arguments { seq: signature.seq, input, output, op, patience },
+                Begun::default(),
+            )
         };
         self.spare = Some(program);
         outcome
+    }
+
+    /// Sends the message of a small call early, so that it travels while the caller does its bookkeeping.
+    /// [`HostExecutor::run_program`] must follow.
+    ///
+    /// # Safety
+    /// As for [`HostExecutor::run_program`].
+    #[inline(always)]
+    pub unsafe fn begin(&mut self, program: &Program, arguments: &Arguments<'_>) -> Begun {
+        match self.short(program).filter(|duet| duet.bytes_sent(program) <= EARLY_BYTES) {
+            // SAFETY: the caller's promise.
+            Some(duet) => unsafe { duet.send(program, arguments, &mut self.channels) },
+            None => Begun::default(),
+        }
+    }
+
+    /// A profiler is told of every chunk, which only a pass does.
+    #[inline(always)]
+    fn short<'a>(&self, program: &'a Program) -> Option<&'a Duet> {
+        program.short.as_ref().filter(|_| self.context.trace.profiler.get().is_none())
     }
 
     /// Runs `program` to its end.
     ///
     /// # Safety
     /// As for [`HostExecutor::run`], with the layouts and the kind of op that `program` was made for.
-    pub unsafe fn run_program(&mut self, program: &Program, arguments: &Arguments<'_>) -> Result<(), Cause> {
+    pub unsafe fn run_program(
+        &mut self,
+        program: &Program,
+        arguments: &Arguments<'_>,
+        mut begun: Begun,
+    ) -> Result<(), Cause> {
+        // SAFETY: the caller's promise.
+        unsafe {
+            if let Some(duet) = self.short(program) {
+                if !begun.0 {
+                    begun = duet.send(program, arguments, &mut self.channels);
+                }
+                if begun.0 == duet.sent.is_some()
+                    && duet.finish(program, arguments, &mut self.channels).is_some()
+                {
+                    self.context.bytes_sent.fetch_add(duet.bytes_sent(program), Relaxed);
+                    return Ok(());
+                }
+            }
+            self.run_pass(program, arguments, begun)
+        }
+    }
+
+    /// # Safety
+    /// As for [`HostExecutor::run_program`].
+    #[inline(never)]
+    unsafe fn run_pass(
+        &mut self,
+        program: &Program,
+        arguments: &Arguments<'_>,
+        begun: Begun,
+    ) -> Result<(), Cause> {
         let Self { context, channels, workspace, .. } = self;
         channels.ensure(program.tiling.channels);
         if workspace.scratch.len() * 8 < program.scratch_bytes {
@@ -115,8 +176,8 @@ impl HostExecutor {
         // SAFETY: the caller vouches for the buffers, and the scratch space was just reserved.
         unsafe {
             match profiled {
-                None => self.run_observed(program, arguments, ()),
-                Some(profiled) => self.run_observed(program, arguments, profiled),
+                None => self.run_observed(program, arguments, begun, ()),
+                Some(profiled) => self.run_observed(program, arguments, begun, profiled),
             }
         }
     }
@@ -128,11 +189,13 @@ impl HostExecutor {
         &mut self,
         program: &Program,
         arguments: &Arguments<'_>,
+        begun: Begun,
         observer: impl Observer,
     ) -> Result<(), Cause> {
         let Self { context, channels, workspace, crowded, .. } = self;
         // SAFETY: the caller's promise.
         let mut pass = unsafe { Pass::new(program, arguments, workspace, observer) };
+        pass.resume(begun);
         let mut waiter = Waiter::new(context, arguments.patience, *crowded);
         let mut waits = Waits::new(program, arguments.seq);
         let outcome = drive(context, program, channels, &mut pass, &mut waiter, &mut waits);

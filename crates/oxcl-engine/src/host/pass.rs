@@ -4,14 +4,16 @@
 
 use std::time::Duration;
 
-use oxcl_core::{Cause, ReduceOp, copy_bytes, reduce, stream_bytes};
+use oxcl_core::{Cause, ReduceOp, Swap, copy_bytes, reduce, stream_bytes};
 use oxcl_schedule::Action;
 use oxcl_trace::dump::{self, Waiting};
 use oxcl_trace::profile::TransferSpan;
 use oxcl_trace::{Delay, Ticks};
+use oxcl_transport::Link;
 
+use super::duet::{Begun, Duet};
 use super::observe::{Extent, Observer, Spot, extents};
-use super::program::{Program, Step, Value};
+use super::program::{Location, Program, Step, Value};
 use super::tiling::Stage;
 use super::{Arguments, Channels, Workspace};
 use crate::Work;
@@ -52,6 +54,15 @@ impl<'a, O: Observer> Pass<'a, O> {
             steps_done: 0,
             missing: None,
             bytes_sent: 0,
+        }
+    }
+
+    /// Skips what the short way has sent. Its copy of the rank's own block does no harm when made again.
+    #[inline]
+    pub fn resume(&mut self, begun: Begun) {
+        if let Some(duet) = self.program.short.as_ref().filter(|_| begun.0) {
+            self.bytes_sent = duet.bytes_sent(self.program);
+            self.program.tiling.advance(&mut self.sending);
         }
     }
 
@@ -165,8 +176,8 @@ impl<'a, O: Observer> Pass<'a, O> {
         if tiling.is_past_end(&self.computing) || self.computing.index > self.sending.index {
             return Ok(false);
         }
-        let first = self.steps_done;
-        for step in &code.steps[code.rounds[self.computing.round].steps.clone()][first..] {
+        let (first, steps) = (self.steps_done, &code.steps[code.rounds[self.computing.round].steps.clone()]);
+        while let Some(step) = steps.get(self.steps_done) {
             if step.after_sends && self.sending.index == self.computing.index
                 || !self.run_step(step, channels)?
             {
@@ -206,6 +217,11 @@ impl<'a, O: Observer> Pass<'a, O> {
             self.observer.tell((peer, false), |transfer| transfer.pass(message.bytes()));
         }
         self.missing = None;
+        let duet = program.code.rounds[self.computing.round].duet.as_ref();
+        let duet = duet.filter(|duet| duet.received.is_some() && self.steps_done == 0);
+        if duet.is_some_and(|duet| self.swap(duet, step, count, channels)) {
+            return Ok(true);
+        }
         if count > 0 {
             self.apply(step, inputs, count);
         }
@@ -218,6 +234,60 @@ impl<'a, O: Observer> Pass<'a, O> {
             link.flush().map_err(|error| error.blame(rank, peer))?;
         }
         Ok(true)
+    }
+
+    /// Runs a duet's step on the message that has just been checked, if that lies in a buffer. The next send goes
+    /// into the same buffer and the own block is copied, all in one pass, where they are as long.
+    #[inline(never)]
+    fn swap(&mut self, duet: &Duet, step: &Step, count: usize, channels: &mut Channels) -> bool {
+        let (Program { code, tiling, reducer, size, .. }, peer) = (self.program, duet.peer);
+        let Some((link, traffic)) = channels.shared(peer) else { return false };
+        let Some(slot) = link.slot() else { return false };
+        let (len, here, ahead) = (count * size, self.bases(self.computing), self.bases(self.sending));
+        let find = |bases: [*mut u8; 3], at: Location| bases[at.base].wrapping_add(at.offset);
+        let is_as_long = |stage, len| tiling.count(stage, len) == Some(count);
+        // This step is all that the next send may still need, if it is due once this stage is over.
+        let is_due = |stage: &Stage| {
+            (1..=tiling.width(stage)).contains(&stage.index.wrapping_sub(self.computing.index))
+        };
+        let next =
+            (!tiling.is_past_end(&self.sending) && is_due(&self.sending)).then_some(self.sending.round);
+        let sent = next.and_then(|round| code.rounds[round].duet.as_ref()?.sent).filter(|sent| {
+            let forwards = duet.operand.is_none() && find(ahead, sent.at) == find(here, step.into);
+            !forwards && is_as_long(&self.sending, sent.len) && link.can_answer()
+        });
+        let kept = duet.kept.filter(|(_, to)| duet.operand.is_none() && is_as_long(&self.computing, to.len));
+        let swap = Swap { slot, len, next: sent.map(|sent| find(ahead, sent.at).cast_const()) };
+        // SAFETY: each tile has `len` bytes within a buffer that `new` vouches for, and the one to send is the
+        // reduction's result or apart from those written. The slot is this side's until it is released.
+        unsafe {
+            match duet.operand {
+                Some(own) => reducer.swap(swap, find(here, own), find(here, step.into)),
+                None => {
+                    let beside = kept.map(|(from, to)| (find(here, from).cast_const(), find(here, to.at)));
+                    swap.copy(find(here, step.into), beside.filter(|(from, to)| *from != *to), step.streams);
+                }
+            }
+        }
+        self.steps_done += usize::from(kept.is_some());
+        traffic.received(peer, 1, len as u64);
+        self.observer.tell((peer, false), TransferSpan::release);
+        if let Some(sent) = sent {
+            link.answer(self.program.header(self.arguments.seq, sent.len));
+            traffic.sent(peer, 1, len as u64);
+            self.bytes_sent += len as u64;
+            self.observer.tell((peer, true), |transfer| {
+                transfer.attempt();
+                transfer.pass(len);
+                transfer.release();
+            });
+            tiling.advance(&mut self.sending);
+        } else {
+            link.release();
+        }
+        // Shared memory has no backlog, and tells of a lost peer at the next wait.
+        _ = link.flush();
+        true
     }
 
     /// Writes a step's result, once the workspace's operands hold its messages.

@@ -3,10 +3,11 @@
 use std::ops::Range;
 
 use oxcl_core::reduce::Reducer;
-use oxcl_core::{CallKind, OpKind, Signature};
+use oxcl_core::{OpKind, Signature};
 use oxcl_schedule::{Action, Form, Place, Source};
 use oxcl_transport::{Header, Peers};
 
+use super::duet::Duet;
 use super::tiling::{Stage, Tiling};
 use crate::Work;
 
@@ -50,6 +51,7 @@ pub(super) struct Round {
     pub outgoing: Range<usize>,
     /// Its part of `steps`.
     pub steps: Range<usize>,
+    pub duet: Option<Duet>,
 }
 
 /// The lists of a program. They are reused, so that making a program allocates nothing once they have grown.
@@ -65,6 +67,8 @@ pub(super) struct Code {
 /// Everything about a call but its number, its buffers' addresses and its factor.
 pub struct Program {
     pub(super) code: Code,
+    /// The whole program, if it is one tile of one duet.
+    pub(super) short: Option<Duet>,
     pub(super) tiling: Tiling,
     pub(super) reducer: Reducer,
     pub(super) signature: Signature,
@@ -117,9 +121,7 @@ impl Program {
                 values
                     .extend(step.inputs.iter().map(|input| value(input.source, step.block, input.form, len)));
                 let into = locate(step.into, step.block);
-                // A broadcast has one buffer, which streaming would only push out of the cache sooner.
-                let streams =
-                    is_large && step.into == Place::Output && work.signature.kind != CallKind::Broadcast;
+                let streams = is_large && step.into == Place::Output;
                 steps.push(Step {
                     action: step.action,
                     inputs: first..values.len(),
@@ -129,9 +131,20 @@ impl Program {
                     streams,
                 });
             }
-            rounds.push(Round { outgoing: starts.0..outgoing.len(), steps: starts.1..steps.len() });
+            rounds.push(Round {
+                outgoing: starts.0..outgoing.len(),
+                steps: starts.1..steps.len(),
+                duet: None,
+            });
         }
+        if peers.size() == 2 && peers.uses_shared_memory() {
+            for round in 0..code.rounds.len() {
+                code.rounds[round].duet = Duet::of(&mut code, round, size, 1 - peers.rank());
+            }
+        }
+        let is_short = code.rounds.len() == 1 && tiling.tiles == 1 && !peers.is_crowded(peers.rank());
         Self {
+            short: if is_short { code.rounds[0].duet } else { None },
             code,
             reducer: Reducer::new(work.signature.dtype, work.op.kind(), peers.size()),
             signature: work.signature,

@@ -16,7 +16,9 @@ const STAGGER: usize = 3;
 /// On shared memory, the tiles of a round should stay in the core's own cache.
 const CACHED_TILE: usize = 128 << 10;
 /// A broadcast of one or two such tiles is cut finer, so that its receivers copy while the root still does.
-const BROADCAST_TILE: usize = 16 << 10;
+const BROADCAST_TILE: usize = 32 << 10;
+/// Two ranks with a core each swap all but their first and last tiles in place, so they gain from more tiles.
+const SWAPPED_TILE: usize = 64 << 10;
 const SCRATCH_BUDGET: usize = 4 << 20;
 /// For each direction's buffers, over all sockets.
 const SOCKET_BUDGET: usize = 4 << 20;
@@ -74,9 +76,11 @@ impl Tiling {
         let call = &work.signature;
         let is_short_broadcast =
             call.kind == CallKind::Broadcast && call.count as usize * call.dtype.size() <= 2 * CACHED_TILE;
+        let swaps = peers.size() == 2 && !call.kind.has_root() && !peers.is_crowded(0);
         let message = match (peers.uses_shared_memory(), work.signature.protocol) {
             (true, Protocol::LowLatency) => LOW_LATENCY_PAYLOAD,
             (true, _) if is_short_broadcast => BROADCAST_TILE,
+            (true, _) if swaps => SWAPPED_TILE,
             (true, _) => CACHED_TILE,
             (false, _) => usize::MAX,
         };

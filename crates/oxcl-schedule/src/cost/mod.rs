@@ -36,6 +36,9 @@ const PREFERENCE: [Algorithm; 7] = [
     Algorithm::Ring,
 ];
 
+/// From this size on, two ranks on shared memory all-reduce in two shots.
+const SPLIT_PAIR_BYTES: usize = 64 << 10;
+
 /// The algorithms that can do a call whose larger buffer has `bytes`, best first, each with its time in
 /// microseconds. Every rank gets the same answer: it rests on IEEE arithmetic alone, and on no rank or root.
 pub fn ranking(
@@ -51,10 +54,15 @@ pub fn ranking(
     for algorithm in PREFERENCE {
         if supports(Pattern { kind, algorithm, root: 0, pairwise }, topology) {
             let time = formulas.as_ref().map_or(0.0, |formulas| formulas.time(algorithm));
-            // Rounding must not break a tie, and two ranks have nothing to gain from a second round.
+            // Rounding must not break a tie, and two ranks send no less in a second round.
             let beats = |other: &(Algorithm, f64)| time < other.1 * (1.0 - 1e-9) && topology.ranks() > 2;
             ranking.insert(ranking.iter().position(beats).unwrap_or(ranking.len()), (algorithm, time));
         }
+    }
+    // They do each add only half, which pays once that outweighs a round.
+    let is_near_pair = topology.ranks() == 2 && topology.hosts().len() == 1 && fabric.shared_memory;
+    if is_near_pair && !fabric.device && kind == CallKind::AllReduce && bytes >= SPLIT_PAIR_BYTES {
+        ranking.swap(0, 1);
     }
     ranking
 }

@@ -4,13 +4,15 @@
 
 #![allow(unsafe_code)]
 
+mod fill;
 mod ring;
 
 use std::io::IoSlice;
 use std::sync::atomic::AtomicU64;
 
-use oxcl_core::{Error, Protocol, Transport};
+use oxcl_core::{Error, Protocol, Transport, prefetch, prefetch_to_write};
 
+use self::fill::Filler;
 use self::ring::{Arrival, BUFFERS, Place, Side, lines_for};
 use crate::{Header, Interest, Link, LinkError, Mapping, Message, Socket};
 
@@ -22,25 +24,6 @@ type Half = ring::Half<AtomicU64, 256>;
 /// Half a page in, because callers' buffers mostly start near a page's start, and loads wait for stores that have
 /// the same offset in another page.
 const BUFFERS_AT: usize = size_of::<[Half; 2]>().next_multiple_of(4096) + 2048;
-
-/// Starts to fetch a cache line, to read it or to own it.
-#[inline(always)]
-fn prefetch<const TO_WRITE: bool>(line: &[AtomicU64; 8]) {
-    #[cfg(target_arch = "x86_64")]
-    // SAFETY: a prefetch changes no memory and cannot fault. Processors that lack one treat it as a no-op.
-    unsafe {
-        match TO_WRITE {
-            true => {
-                std::arch::asm!("prefetchw [{}]", in(reg) line, options(nostack, readonly, preserves_flags))
-            }
-            false => {
-                std::arch::asm!("prefetcht0 [{}]", in(reg) line, options(nostack, readonly, preserves_flags))
-            }
-        }
-    }
-    #[cfg(not(target_arch = "x86_64"))]
-    let _ = line;
-}
 
 /// The memory of one link.
 #[derive(Debug)]
@@ -80,10 +63,12 @@ impl Region {
     }
 }
 
-pub(crate) struct ShmLink {
+/// A link over shared memory. Callers that know this can inline its methods, and answer a message in place.
+pub struct ShmLink {
     region: Region,
     socket: Socket,
     side: Side,
+    filler: Filler,
     /// Where the message that `peek` returned lies.
     head: Option<Place>,
     waits_for_data: bool,
@@ -94,9 +79,10 @@ pub(crate) struct ShmLink {
 }
 
 impl ShmLink {
-    pub fn new(region: Region, socket: Socket) -> Self {
+    pub(crate) fn new(region: Region, socket: Socket) -> Self {
         Self {
             side: Side::new(region.side),
+            filler: Filler::default(),
             region,
             socket,
             head: None,
@@ -107,6 +93,35 @@ impl ShmLink {
         }
     }
 
+    /// The buffer of the message that [`Link::peek`] returned, if it has one. It may be written until it is released.
+    #[inline]
+    pub fn slot(&self) -> Option<*mut u8> {
+        Some(self.region.buffer(self.head?.buffer()?))
+    }
+
+    /// Whether there is room for [`ShmLink::answer`].
+    #[inline]
+    pub fn can_answer(&mut self) -> bool {
+        self.side.has_room(self.region.halves().1, 1, true)
+    }
+
+    /// Releases the message in the [slot](ShmLink::slot), and sends as many bytes as it had from there.
+    #[inline]
+    pub fn answer(&mut self, header: Header) {
+        if let Some(message) = self.head.take() {
+            let (own, peer) = self.region.halves();
+            self.side.answer(own, peer, message, header);
+            self.waits_for_room = None;
+        }
+    }
+
+    /// Whether the next message has begun to arrive. This costs less than a peek.
+    #[inline(always)]
+    pub fn has_news(&self) -> bool {
+        self.side.has_news(self.region.halves().1)
+    }
+
+    #[inline]
     fn nothing<T>(&self, yet: T) -> Result<T, LinkError> {
         if self.peer_is_gone { Err(LinkError::Closed) } else { Ok(yet) }
     }
@@ -117,6 +132,7 @@ impl Link for ShmLink {
         Transport::Shm
     }
 
+    #[inline(always)]
     fn try_send(&mut self, header: Header, payload: &[u8], protocol: Protocol) -> Result<bool, LinkError> {
         let (own, peer) = self.region.halves();
         let len = payload.len();
@@ -128,14 +144,14 @@ impl Link for ShmLink {
         }
         self.waits_for_room = None;
         // In an exchange, the peer's message then travels at the same time as ours.
-        prefetch::<false>(self.side.next_to_read(peer));
+        prefetch(self.side.next_to_read(peer).as_ptr().cast());
         if inline {
             self.side.send_inline(own, header, payload);
         } else if len <= self.region.buffer_bytes {
             self.side.send_buffer(own, header, len, |index| {
                 // SAFETY: the ring gives only indices below `BUFFERS`, `len` fits a buffer, and this side owns
                 // the buffer until it is published. `payload` is private memory, so they do not overlap.
-                unsafe { oxcl_core::copy_bytes(payload.as_ptr(), self.region.buffer(index), len) }
+                unsafe { self.filler.fill(index, self.region.buffer(index), payload) }
             });
         } else {
             return Err(Error::invalid(format!("a message of {len} bytes does not fit the link")).into());
@@ -143,6 +159,7 @@ impl Link for ShmLink {
         Ok(true)
     }
 
+    #[inline(always)]
     fn peek(&mut self) -> Result<Option<Message<'_>>, LinkError> {
         let arrival = self.side.peek(self.region.halves().1, &mut self.inline)?;
         self.waits_for_data = arrival.is_none();
@@ -159,15 +176,18 @@ impl Link for ShmLink {
         }
     }
 
+    #[inline(always)]
     fn release(&mut self) {
         if let Some(message) = self.head.take() {
             let (own, peer) = self.region.halves();
             self.side.release(own, peer, message);
+            message.buffer().inspect(|&index| self.filler.note_read(index));
             // The peer is not polling this line yet, so our next send finds it in our cache.
-            prefetch::<true>(self.side.next_to_write(own));
+            prefetch_to_write(self.side.next_to_write(own).as_ptr().cast());
         }
     }
 
+    #[inline(always)]
     fn flush(&mut self) -> Result<bool, LinkError> {
         if self.side.must_wake(self.region.halves().1) {
             // A full socket already holds a wake-up, and a closed one is noticed when we wait.
@@ -196,6 +216,10 @@ impl Link for ShmLink {
         if signalled && self.socket.recv(&mut [0; 64]).is_err() {
             self.peer_is_gone = true;
         }
+    }
+
+    fn as_shared(&mut self) -> Option<&mut ShmLink> {
+        Some(self)
     }
 
     fn socket(&self) -> &Socket {

@@ -13,7 +13,7 @@ use std::sync::atomic::Ordering::{self, Acquire, Relaxed, Release, SeqCst};
 use crate::{Header, Interest, LinkError};
 
 /// The buffers that each side starts with, and the most that it keeps unused.
-const KEPT: usize = 4;
+const KEPT: usize = 5;
 /// The buffers of a pair.
 pub const BUFFERS: usize = 2 * KEPT;
 /// A side holds at most `KEPT + IN_FLIGHT` buffers, which leaves its peer at least one.
@@ -245,6 +245,24 @@ impl Side {
         own.line(self.written)[4].store(u64::from(self.read), Relaxed);
         self.publish(own, header, len, buffer as u64);
         self.in_flight.push_back(self.written);
+    }
+
+    /// Frees `message`, and sends its buffer straight back. Call [`Side::has_room`] first.
+    #[inline]
+    pub fn answer<W: Word, const N: usize>(
+        &mut self,
+        own: &Half<W, N>,
+        peer: &Half<W, N>,
+        message: Place,
+        header: Header,
+    ) {
+        self.release(own, peer, message);
+        self.send_buffer(own, header, message.bytes(), |index| assert_eq!(Some(index), message.buffer()));
+    }
+
+    #[inline(always)]
+    pub fn has_news<W: Word, const N: usize>(&self, peer: &Half<W, N>) -> bool {
+        peer.stamp(self.read).is_some()
     }
 
     /// The next message, if it is whole. An inline payload is copied to `inline`, which bounds its length.

@@ -7,7 +7,7 @@ use std::io::Write;
 use self::reference::Code;
 use super::table::InstructionSet;
 use super::{Input, Reducer, scale};
-use crate::{DataType, OpKind, Scalar, bf16};
+use crate::{DataType, OpKind, Scalar, Swap, bf16};
 
 const NARROW_FLOATS: [DataType; 4] = [DataType::F16, DataType::BF16, DataType::F8E4M3, DataType::F8E5M2];
 const GUARD: u8 = 0xA5;
@@ -126,6 +126,31 @@ fn every_type_and_op(set: &'static InstructionSet) {
     }
 }
 
+/// Whichever input is the message, in place or not, and with or without a refill.
+fn every_swap(set: &'static InstructionSet) {
+    let mut rng = fastrand::Rng::with_seed(2);
+    for &dtype in DataType::ALL {
+        for (op, shape) in [OpKind::Sum, OpKind::Avg, OpKind::Product, OpKind::Min, OpKind::Max]
+            .into_iter()
+            .flat_map(|op| (0..16).map(move |shape| (op, shape)))
+        {
+            let count = rng.usize(..if op == OpKind::Sum { 1200 } else { 150 });
+            let mut buffers = [(); 4].map(|()| Buffer::random(dtype, count, &mut rng));
+            let (slot, refills, out) = (shape & 1, shape & 2 > 0, if shape & 4 > 0 { 3 } else { !shape & 1 });
+            let expected = Case::finished(dtype, op, 2).expected(&buffers[..2]);
+            let echoes = refills && shape & 8 > 0;
+            let left =
+                if echoes { expected.clone() } else { buffers[if refills { 2 } else { slot }].codes() };
+            let data = buffers.each_mut().map(Buffer::data);
+            let next = refills.then_some(data[if echoes { out } else { 2 }].cast_const());
+            let swap = Swap { slot: data[slot], len: count * dtype.size(), next };
+            // SAFETY: every buffer holds `count` elements.
+            unsafe { Reducer::on(set, dtype, op, 2).swap(swap, data[1 - slot], data[out]) };
+            assert_eq!((buffers[out].codes(), buffers[slot].codes()), (expected, left), "{dtype} {op}");
+        }
+    }
+}
+
 /// Every code is widened and kept; every value, tie and neighbour of a tie is rounded.
 fn every_conversion(set: &'static InstructionSet) {
     for dtype in NARROW_FLOATS {
@@ -154,6 +179,7 @@ fn check_form(name: &str) {
         Some(set) => {
             every_type_and_op(set);
             every_conversion(set);
+            every_swap(set);
         }
         // Written directly, since the harness hides what `eprintln!` prints.
         None => writeln!(std::io::stderr(), "SKIPPED the {name} kernels: this CPU cannot run them").unwrap(),

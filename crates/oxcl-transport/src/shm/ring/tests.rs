@@ -88,6 +88,22 @@ fn exchanged_buffers_have_one_owner_at_a_time() {
 }
 
 #[test]
+fn an_answer_hands_over_what_was_written_in_place() {
+    model(|index, view @ (own, peer, buffers)| {
+        let mut side = Side::new(index);
+        if index == 0 {
+            return pass_buffers(side, view, (true, true, 2));
+        }
+        for round in 0..2 {
+            let message = until(|| side.peek(peer, &mut []).unwrap());
+            until(|| side.has_room(peer, 1, true).then_some(()));
+            buffers[message.place.buffer().unwrap()].with_mut(|_| ());
+            side.answer(own, peer, message.place, [round; 3]);
+        }
+    });
+}
+
+#[test]
 fn returned_buffers_have_one_owner_at_a_time() {
     model(|index, view| {
         // The sender starts with one buffer, and the receiver gives back what it reads.
