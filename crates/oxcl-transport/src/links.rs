@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use crate::os::PollSet;
-use crate::{Connection, Doorbell, Interest, Lane, Link, LinkError, Peers, Port};
+use crate::{Connection, Doorbell, Interest, Lane, Link, LinkError, Peers, Port, ShmLink};
 
 type Opened = Result<Box<dyn Link>, Box<LinkError>>;
 
@@ -56,6 +56,12 @@ impl Links {
             Some(Err(error)) => Err(copy(error)),
             None => Ok(None),
         }
+    }
+
+    /// The link to `peer`, if it is open and runs over shared memory.
+    #[inline(always)]
+    pub fn shared(&mut self, peer: usize) -> Option<&mut ShmLink> {
+        self.by_peer.get_mut(peer)?.as_mut()?.as_mut().ok()?.as_shared()
     }
 
     /// Closes the link to `peer`, which fails with `error` from now on.

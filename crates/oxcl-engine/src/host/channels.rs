@@ -60,7 +60,7 @@ impl Channels {
     /// The link to `peer`, if it is open and runs over shared memory.
     #[inline(always)]
     pub fn shared(&mut self, peer: usize) -> Option<(&mut ShmLink, &Traffic)> {
-        Some((self.links.first_mut()?.get(peer).ok()??.as_shared()?, &self.traffic))
+        Some((self.links.first_mut()?.shared(peer)?, &self.traffic))
     }
 
     /// Opens every link that the call needs at once, because each takes a few round trips. True if any is new.

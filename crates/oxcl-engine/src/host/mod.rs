@@ -134,6 +134,7 @@ impl HostExecutor {
     ///
     /// # Safety
     /// As for [`HostExecutor::run`], with the layouts and the kind of op that `program` was made for.
+    #[inline(always)]
     pub unsafe fn run_program(
         &mut self,
         program: &Program,

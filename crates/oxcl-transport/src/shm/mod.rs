@@ -13,7 +13,7 @@ use std::sync::atomic::AtomicU64;
 use oxcl_core::{Error, Protocol, Transport, prefetch, prefetch_to_write};
 
 use self::fill::Filler;
-use self::ring::{Arrival, BUFFERS, Place, Side, lines_for};
+use self::ring::{Arrival, BUFFERS, FIRST_LINE_BYTES, Place, Side, lines_for};
 use crate::{Header, Interest, Link, LinkError, Mapping, Message, Socket};
 
 /// The longest message that [`Protocol::LowLatency`] sends with a flag in every cache line.
@@ -121,6 +121,46 @@ impl ShmLink {
         self.side.has_news(self.region.halves().1)
     }
 
+    #[inline(always)]
+    fn find_room(&mut self, lines: u32, buffer: bool) -> Result<bool, LinkError> {
+        let peer = self.region.halves().1;
+        if !self.side.has_room(peer, lines, buffer) {
+            self.waits_for_room = Some((lines, buffer));
+            return self.nothing(false);
+        }
+        self.waits_for_room = None;
+        // In an exchange, the peer's message then travels at the same time as ours.
+        prefetch(self.side.next_to_read(peer).as_ptr().cast());
+        Ok(true)
+    }
+
+    #[inline(never)]
+    fn try_send_long(
+        &mut self,
+        header: Header,
+        payload: &[u8],
+        protocol: Protocol,
+    ) -> Result<bool, LinkError> {
+        let len = payload.len();
+        let inline = protocol == Protocol::LowLatency && len <= LOW_LATENCY_PAYLOAD;
+        if !self.find_room(if inline { lines_for(len) } else { 1 }, !inline)? {
+            return Ok(false);
+        }
+        let own = self.region.halves().0;
+        if inline {
+            self.side.send_inline(own, header, payload);
+        } else if len <= self.region.buffer_bytes {
+            self.side.send_buffer(own, header, len, |index| {
+                // SAFETY: the ring gives only indices below `BUFFERS`, `len` fits a buffer, and this side owns
+                // the buffer until it is published. `payload` is private memory, so they do not overlap.
+                unsafe { self.filler.fill(index, self.region.buffer(index), payload) }
+            });
+        } else {
+            return Err(Error::invalid(format!("a message of {len} bytes does not fit the link")).into());
+        }
+        Ok(true)
+    }
+
     #[inline]
     fn nothing<T>(&self, yet: T) -> Result<T, LinkError> {
         if self.peer_is_gone { Err(LinkError::Closed) } else { Ok(yet) }
@@ -134,29 +174,14 @@ impl Link for ShmLink {
 
     #[inline(always)]
     fn try_send(&mut self, header: Header, payload: &[u8], protocol: Protocol) -> Result<bool, LinkError> {
-        let (own, peer) = self.region.halves();
-        let len = payload.len();
-        let inline = lines_for(len) == 1 || protocol == Protocol::LowLatency && len <= LOW_LATENCY_PAYLOAD;
-        let lines = if inline { lines_for(len) } else { 1 };
-        if !self.side.has_room(peer, lines, !inline) {
-            self.waits_for_room = Some((lines, !inline));
-            return self.nothing(false);
+        if payload.len() > FIRST_LINE_BYTES {
+            return self.try_send_long(header, payload, protocol);
         }
-        self.waits_for_room = None;
-        // In an exchange, the peer's message then travels at the same time as ours.
-        prefetch(self.side.next_to_read(peer).as_ptr().cast());
-        if inline {
-            self.side.send_inline(own, header, payload);
-        } else if len <= self.region.buffer_bytes {
-            self.side.send_buffer(own, header, len, |index| {
-                // SAFETY: the ring gives only indices below `BUFFERS`, `len` fits a buffer, and this side owns
-                // the buffer until it is published. `payload` is private memory, so they do not overlap.
-                unsafe { self.filler.fill(index, self.region.buffer(index), payload) }
-            });
-        } else {
-            return Err(Error::invalid(format!("a message of {len} bytes does not fit the link")).into());
+        let has_room = self.find_room(1, false)?;
+        if has_room {
+            self.side.send_inline(self.region.halves().0, header, payload);
         }
-        Ok(true)
+        Ok(has_room)
     }
 
     #[inline(always)]

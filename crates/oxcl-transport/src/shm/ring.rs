@@ -20,7 +20,8 @@ pub const BUFFERS: usize = 2 * KEPT;
 const IN_FLIGHT: usize = KEPT - 1;
 
 const INLINE: u64 = 0xff;
-const FIRST_LINE_BYTES: usize = 32;
+/// What fits in one line, behind the stamp and the header.
+pub const FIRST_LINE_BYTES: usize = 32;
 const LINE_BYTES: usize = 56;
 const WANTS_DATA: u64 = 1;
 const WANTS_ROOM: u64 = 2;
@@ -28,7 +29,7 @@ const WANTS_ROOM: u64 = 2;
 /// The lines that an inline message of `len` bytes takes.
 #[inline]
 pub const fn lines_for(len: usize) -> u32 {
-    1 + len.saturating_sub(FIRST_LINE_BYTES).div_ceil(LINE_BYTES) as u32
+    if len <= FIRST_LINE_BYTES { 1 } else { 1 + (len - FIRST_LINE_BYTES).div_ceil(LINE_BYTES) as u32 }
 }
 
 /// An atomic word: the real one, or loom's model of it.
@@ -129,7 +130,7 @@ pub struct Side {
     news: u64,
 }
 
-#[inline]
+#[inline(always)]
 fn store_bytes<W: Word>(words: &[W], bytes: &[u8]) {
     let (whole, rest) = bytes.as_chunks();
     for (word, chunk) in words.iter().zip(whole) {
@@ -141,7 +142,7 @@ fn store_bytes<W: Word>(words: &[W], bytes: &[u8]) {
     }
 }
 
-#[inline]
+#[inline(always)]
 fn load_words<W: Word>(words: &[W], into: &mut [[u8; 8]]) {
     for (word, chunk) in words.iter().zip(into) {
         *chunk = word.load(Relaxed).to_le_bytes();
@@ -179,7 +180,7 @@ impl Side {
     }
 
     /// Whether a message of `lines` lines fits, with a buffer if it needs one.
-    #[inline]
+    #[inline(always)]
     pub fn has_room<W: Word, const N: usize>(&mut self, peer: &Half<W, N>, lines: u32, buffer: bool) -> bool {
         let fits = |side: &Self| {
             side.written.wrapping_sub(side.acknowledged) + lines <= N as u32
@@ -205,7 +206,7 @@ impl Side {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn publish<W: Word, const N: usize>(&mut self, own: &Half<W, N>, header: Header, len: usize, place: u64) {
         let line = own.line(self.written);
         for (word, value) in line[1..4].iter().zip(header) {
@@ -217,7 +218,7 @@ impl Side {
     }
 
     /// Sends `payload` in the ring itself. Call [`Side::has_room`] first.
-    #[inline]
+    #[inline(always)]
     pub fn send_inline<W: Word, const N: usize>(&mut self, own: &Half<W, N>, header: Header, payload: &[u8]) {
         let (first, rest) = payload.split_at(payload.len().min(FIRST_LINE_BYTES));
         store_bytes(&own.line(self.written)[4..], first);
@@ -284,13 +285,14 @@ impl Side {
             self.acknowledge(line[4].load(Relaxed) as u32);
             return Ok(Some(Arrival { header, len, place }));
         }
-        let Some(words) = inline.get_mut(..len.div_ceil(8)) else {
-            return Err(LinkError::Malformed("an inline message longer than the limit"));
-        };
-        if len <= FIRST_LINE_BYTES {
+        // All four words, which is quicker than counting them.
+        if let Some(words) = inline.first_chunk_mut::<4>().filter(|_| len <= FIRST_LINE_BYTES) {
             load_words(&line[4..], words);
             return Ok(Some(Arrival { header, len, place }));
         }
+        let Some(words) = inline.get_mut(..len.div_ceil(8)) else {
+            return Err(LinkError::Malformed("an inline message longer than the limit"));
+        };
         let (first, rest) = words.split_at_mut(words.len().min(FIRST_LINE_BYTES / 8));
         load_words(&line[4..], first);
         let mut position = self.read;
@@ -305,7 +307,7 @@ impl Side {
     }
 
     /// Frees the message that [`Side::peek`] returned.
-    #[inline]
+    #[inline(always)]
     pub fn release<W: Word, const N: usize>(&mut self, own: &Half<W, N>, peer: &Half<W, N>, message: Place) {
         if let Some(buffer) = message.buffer() {
             // What waits to be taken back counts as ours, or we could end up with every buffer.
