@@ -80,10 +80,12 @@ fn the_choice_is_close_to_the_best_simulated_anywhere() {
 }
 
 #[test]
-fn one_shot_is_best_for_two_ranks() {
+fn two_ranks_take_a_second_shot_only_to_halve_their_additions() {
     for topology in [hosts(&[2]), hosts(&[1, 1])] {
         each_call(|kind, bytes, dtype, fabric| {
-            assert_eq!(choose(kind, false, bytes, dtype, false, &topology, fabric), OneShot);
+            let is_near = topology.hosts().len() == 1 && fabric.shared_memory && !fabric.device;
+            let expected = if is_near && kind == AllReduce && bytes > 0 { TwoShot } else { OneShot };
+            assert_eq!(choose(kind, false, bytes, dtype, false, &topology, fabric), expected);
             let predictions = simulate(kind, bytes, dtype, &topology, fabric);
             assert!(
                 predictions.iter().all(|other| predictions[0].time_us <= other.time_us),
