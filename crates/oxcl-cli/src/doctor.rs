@@ -79,7 +79,8 @@ fn plugins(config: &Config) -> [String; 3] {
         (Kind::Profiler, profiler.map(name).map_err(|error| error.to_string())),
     ]
     .map(|(kind, found)| {
-        format!("{kind}: {}", found.transpose().map_or("none".into(), |it| it.unwrap_or_else(|why| why)))
+        let none = if cfg!(target_os = "linux") { "none" } else { "none (plugins need Linux)" };
+        format!("{kind}: {}", found.transpose().map_or(none.into(), |it| it.unwrap_or_else(|why| why)))
     })
 }
 

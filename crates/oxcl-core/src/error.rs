@@ -87,6 +87,8 @@ impl Error {
     #[doc(hidden)]
     pub fn system(what: impl fmt::Display, error: &io::Error) -> Self {
         let limit = match error.raw_os_error() {
+            // Windows has other codes, and no such limits.
+            _ if !cfg!(unix) => "",
             Some(libc::EMFILE) => "; raise the limit on open files (ulimit -n)",
             Some(libc::ENFILE) => "; raise the system's limit on open files (fs.file-max)",
             Some(libc::ENOMEM) => "; raise the limit on memory (ulimit -v, or the cgroup's)",
@@ -100,10 +102,11 @@ impl Error {
     /// An [`Error::System`] for an allocation that failed.
     #[doc(hidden)]
     pub fn out_of_memory(what: &str, bytes: usize) -> Self {
-        Self::system(
-            format!("allocate {bytes} bytes for {what}"),
-            &io::Error::from_raw_os_error(libc::ENOMEM),
-        )
+        let error = match cfg!(unix) {
+            true => io::Error::from_raw_os_error(libc::ENOMEM),
+            false => io::ErrorKind::OutOfMemory.into(),
+        };
+        Self::system(format!("allocate {bytes} bytes for {what}"), &error)
     }
 
     /// What ended the communicator, if this is a failure between ranks.

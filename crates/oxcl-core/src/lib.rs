@@ -6,6 +6,7 @@ mod call;
 mod copy;
 mod dtype;
 mod error;
+pub mod fd;
 pub mod fork;
 pub mod log;
 mod named;

@@ -161,6 +161,9 @@ impl Driver {
     pub fn loaded() -> Result<&'static Self> {
         static DRIVER: OnceLock<Result<Driver, String>> = OnceLock::new();
         let load = || {
+            if !cfg!(target_os = "linux") {
+                return Err("oxcl drives GPUs on Linux only".to_owned());
+            }
             // SAFETY: the driver's initialisers are sound to run at any time.
             let library = unsafe { Library::new("libcuda.so.1") }.map_err(|error| {
                 let detail = std::error::Error::source(&error).map_or(error.to_string(), ToString::to_string);

@@ -4,9 +4,9 @@
 
 use std::ffi::c_int;
 use std::ops::Range;
-use std::os::fd::{FromRawFd, OwnedFd};
 
 use oxcl_core::Result;
+use oxcl_core::fd::{FromRawFd, OwnedFd};
 
 use crate::Device;
 use crate::driver::{Driver, cuda};

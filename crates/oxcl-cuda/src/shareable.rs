@@ -4,10 +4,10 @@
 //! its readers when its maker dies.
 
 use std::ffi::c_int;
-use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 use std::ptr;
 
 use oxcl_core::Result;
+use oxcl_core::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 
 use crate::Device;
 use crate::driver::{Access, AllocationProperties, Location, cuda};

@@ -18,7 +18,7 @@ static SHIM: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/shim.so"));
 const LACK: &str = env!("GLOO_LACK");
 /// The shared libgloo that it was built against, if any.
 const FINGERPRINT: &str = env!("GLOO_FINGERPRINT");
-const OWN_SHIM: &str = "build a shim for your Gloo and name it in OXCL_GLOO_SHIM (see docs/gloo.md)";
+const OWN_SHIM: &str = "build a shim for your Gloo and name it in OXCL_GLOO_SHIM (see docs/backends.md)";
 
 /// A loaded shim, and the Gloo behind it.
 pub struct Gloo {

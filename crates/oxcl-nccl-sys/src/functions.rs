@@ -82,7 +82,7 @@ functions! {
 }
 
 /// The loader's own words, which name the file.
-fn explain(error: libloading::Error) -> String {
+pub(crate) fn explain(error: libloading::Error) -> String {
     std::error::Error::source(&error).map_or(error.to_string(), ToString::to_string)
 }
 
@@ -92,6 +92,9 @@ impl Nccl {
     /// This does not start CUDA.
     pub fn load(path: Option<&Path>) -> Result<&'static Self, String> {
         static LOADED: Mutex<BTreeMap<Option<PathBuf>, &'static Nccl>> = Mutex::new(BTreeMap::new());
+        if !cfg!(target_os = "linux") {
+            return Err("it exists for Linux only".to_owned());
+        }
         let mut loaded = LOADED.lock().unwrap_or_else(PoisonError::into_inner);
         let key = path.map(Path::to_owned);
         if let Some(nccl) = loaded.get(&key) {

@@ -31,7 +31,7 @@ pub fn every_type_and_op(ranks: usize, counts: &[usize]) -> Vec<Case> {
     for &dtype in DataType::ALL {
         for &count in counts {
             for op in ops(dtype) {
-                let in_place = cases.len() % 2 == 0;
+                let in_place = cases.len().is_multiple_of(2);
                 cases.push(Case {
                     in_place,
                     seed: cases.len() as u64,

@@ -1,13 +1,11 @@
 //! Starts the ranks of a scenario as processes, and collects how they ended.
 
 use std::fs::File;
-use std::os::unix::fs::FileExt;
+use std::io::{Read, Seek};
 use std::process::{Child, Command, ExitStatus, Stdio};
 use std::time::{Duration, Instant};
 
 use oxcl::store::{ServerOptions, StoreServer};
-use rustix::fs::{MemfdFlags, memfd_create};
-use rustix::process::{Pid, Signal, kill_process};
 
 use crate::suite::{ARGUMENT, SCENARIO};
 
@@ -84,10 +82,12 @@ impl Job {
         let program = std::env::current_exe().unwrap().display().to_string();
         let start = |(variables, mut words): (Vec<(String, String)>, Vec<String>)| {
             words.push(program.clone());
-            let log = File::from(memfd_create("output", MemfdFlags::CLOEXEC).unwrap());
+            let (writer, log) = nameless_file();
             let mut command = Command::new(&words[0]);
             command.args(&words[1..]).stdin(Stdio::null());
-            command.stdout(log.try_clone().unwrap()).stderr(log.try_clone().unwrap());
+            command.stdout(writer.try_clone().unwrap()).stderr(writer);
+            // The machine's choice of interface would take Gloo off loopback.
+            command.env_remove("GLOO_SOCKET_IFNAME");
             command.env("MASTER_ADDR", "127.0.0.1").env("MASTER_PORT", store.port().to_string());
             (command.env("TORCHELASTIC_USE_AGENT_STORE", "True").envs(variables).spawn().unwrap(), log)
         };
@@ -110,6 +110,15 @@ impl Job {
         assert!(failed_at.is_none(), "a rank failed\n{}", running.report());
         running.wait().into_iter().map(|rank| rank.output).collect()
     }
+}
+
+/// A file that goes when it is closed: one handle to append to it, and one to read it.
+fn nameless_file() -> (File, File) {
+    let path = std::env::temp_dir().join(format!("oxcl-test-{}-{:x}", std::process::id(), fastrand::u64(..)));
+    let handles =
+        (File::options().append(true).create_new(true).open(&path).unwrap(), File::open(&path).unwrap());
+    std::fs::remove_file(path).unwrap();
+    handles
 }
 
 /// How one rank ended.
@@ -135,10 +144,17 @@ impl Running {
     }
 
     /// Sends `signal` to `rank`, unless it has ended.
-    pub fn signal(&mut self, rank: usize, signal: Signal) {
+    #[cfg(unix)]
+    pub fn signal(&mut self, rank: usize, signal: crate::Signal) {
+        use rustix::process::{Pid, kill_process};
         if self.status(rank).is_none() {
             kill_process(Pid::from_child(&self.ranks[rank].0), signal).unwrap();
         }
+    }
+
+    /// Ends `rank` with no chance to say goodbye.
+    pub fn kill(&mut self, rank: usize) {
+        self.ranks[rank].0.kill().unwrap();
     }
 
     /// Ends the store, as if its host had died.
@@ -157,9 +173,8 @@ impl Running {
 
     /// What `rank` has printed so far.
     pub fn output(&self, rank: usize) -> String {
-        let log = &self.ranks[rank].1;
-        let mut bytes = vec![0; log.metadata().unwrap().len() as usize];
-        log.read_exact_at(&mut bytes, 0).unwrap();
+        let (mut log, mut bytes) = (&self.ranks[rank].1, Vec::new());
+        log.rewind().and_then(|()| log.read_to_end(&mut bytes)).unwrap();
         String::from_utf8_lossy(&bytes).into_owned()
     }
 

@@ -14,6 +14,7 @@ mod suite;
 pub use case::{Case, Style};
 pub use job::{Finished, Job, Running};
 pub use network::Network;
+#[cfg(unix)]
 pub use rustix::process::Signal;
 pub use space::{Host, Placed, Space};
 pub use suite::Suite;

@@ -22,6 +22,11 @@ impl Suite {
         }
     }
 
+    /// The variables that make this program a rank of `scenario`, whoever starts it.
+    pub fn variables<'a>(scenario: &'a str, argument: &'a str) -> [(&'static str, &'a str); 2] {
+        [(SCENARIO, scenario), (ARGUMENT, argument)]
+    }
+
     /// Adds a test, which fails by panicking.
     pub fn test(&mut self, name: impl Into<String>, test: impl FnOnce() + Send + 'static) {
         self.test_if(name, || Ok(()), test);

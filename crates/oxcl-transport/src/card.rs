@@ -16,7 +16,8 @@ pub struct Card {
     pub(crate) kernel: u64,
     network: u64,
     pub(crate) cores: Cores,
-    local_name: u128,
+    /// Its local socket, if it can share memory.
+    local_name: Option<u128>,
     port: u16,
     addresses: Vec<IpAddr>,
     pub(crate) net: Option<Offer>,
@@ -25,9 +26,14 @@ pub struct Card {
 }
 
 impl Card {
-    /// Ranks with equal hosts exchange data through shared memory.
+    /// Equal for the ranks that count as being on one host.
     pub fn host(&self) -> &str {
         &self.host
+    }
+
+    /// Equal for the ranks that can exchange data through shared memory. `None` if the rank's system has none.
+    pub(crate) fn sharing_host(&self) -> Option<&str> {
+        self.local_name.map(|_| self.host())
     }
 
     /// The TCP port that the rank listens on.
@@ -53,8 +59,8 @@ impl Card {
     /// The ways from this rank to `peer`, best first.
     pub(crate) fn routes_to(&self, peer: &Self, transport: Option<Transport>) -> Vec<Address> {
         let mut routes = Vec::new();
-        if transport != Some(Transport::Tcp) && self.host == peer.host {
-            routes.push(Address::Local(peer.local_name));
+        if transport != Some(Transport::Tcp) && self.sharing_host() == peer.sharing_host() {
+            routes.extend(peer.local_name.map(Address::Local));
         }
         if transport != Some(Transport::Shm) {
             // From another host, loopback and any address that this host has too would lead back here.
@@ -72,7 +78,7 @@ impl Card {
 /// A rank's listening sockets. Connections queue there until [`Peers::new`](crate::Peers::new).
 #[derive(Debug)]
 pub struct Listener {
-    pub(crate) sockets: [Socket; 2],
+    pub(crate) sockets: Vec<Socket>,
     pub(crate) plugin: Option<Network>,
     card: Card,
 }
@@ -98,8 +104,9 @@ impl Listener {
         } else if bound.is_ipv4() {
             addresses.retain(IpAddr::is_ipv4);
         }
-        let local_name = u128::from_ne_bytes(os::random()?);
-        let local = Socket::listen(&Address::Local(local_name)).map_err(refused)?;
+        let local_name = os::HAS_SHARED_MEMORY.then(os::random).transpose()?.map(u128::from_ne_bytes);
+        let local =
+            local_name.map(|name| Socket::listen(&Address::Local(name))).transpose().map_err(refused)?;
         let chosen = Network::choose(config, !loopback_only || config.get(&settings::HOST_ID).is_some());
         let (net_problem, plugin) = (chosen.as_ref().err().cloned(), chosen.unwrap_or(None));
         let network = os::network_id();
@@ -115,7 +122,7 @@ impl Listener {
             net: plugin.as_ref().map(Network::offer),
             net_problem,
         };
-        Ok(Self { sockets: [local, tcp], plugin, card })
+        Ok(Self { sockets: local.into_iter().chain([tcp]).collect(), plugin, card })
     }
 
     /// What the other ranks need to know.

@@ -20,7 +20,7 @@ mod switchboard;
 pub use card::{Card, Listener};
 pub use link::{Header, Interest, Link, LinkError, MAX_PAYLOAD, Message};
 pub use links::{Links, sleep};
-pub use os::{Doorbell, Mapping, Socket, host_name, random};
+pub use os::{Doorbell, HAS_SHARED_MEMORY, Mapping, Socket, host_name, random};
 pub use pace::Arrivals;
 pub use peers::{Lane, Peers, Port};
 pub use plugin::{Direct, Lease, Progress, Region, Way, describe_net_plugin};

@@ -103,6 +103,17 @@ fn crowding(cards: &[Card]) -> HashMap<u64, bool> {
         .collect()
 }
 
+fn check_all_share_memory(cards: &[Card]) -> Result<()> {
+    let (rank, lack) = if let Some(rank) = cards.iter().position(|card| card.sharing_host().is_none()) {
+        (rank, format!("Linux, but rank {rank} is on another system"))
+    } else if let Some(rank) = cards.iter().position(|card| card.host() != cards[0].host()) {
+        (rank, format!("one host, but rank {rank} is not on rank 0's"))
+    } else {
+        return Ok(());
+    };
+    Err(Error::Startup { message: format!("OXCL_TRANSPORT=shm needs {lack}"), ranks: vec![rank] })
+}
+
 impl Peers {
     /// All ranks of a job, from their cards in rank order. `key` is what each link proves that it knows.
     pub fn new(
@@ -113,11 +124,8 @@ impl Peers {
         config: &Config,
     ) -> Result<Self> {
         let transport = config.get(&settings::TRANSPORT);
-        if transport == Some(Transport::Shm)
-            && let Some(far) = cards.iter().position(|card| card.host() != cards[0].host())
-        {
-            let message = format!("OXCL_TRANSPORT=shm needs one host, but rank {far} is not on rank 0's");
-            return Err(Error::Startup { message, ranks: vec![far] });
+        if transport == Some(Transport::Shm) {
+            check_all_share_memory(&cards)?;
         }
         let members = (0..cards.len() as u32).collect();
         let fabric = Fabric::agree(listener.plugin, rank, &cards, config)?.map(Arc::new);
@@ -129,8 +137,8 @@ impl Peers {
 
     fn group(job: Arc<Job>, id: u64, rank: usize, members: Vec<u32>) -> Self {
         let mut hosts: HashMap<&str, usize> = HashMap::new();
-        for &member in &members {
-            *hosts.entry(job.cards[member as usize].host()).or_default() += 1;
+        for host in members.iter().filter_map(|&member| job.cards[member as usize].sharing_host()) {
+            *hosts.entry(host).or_default() += 1;
         }
         // A rank's links take the same memory in all, however many neighbours it has.
         let neighbours = hosts.into_values().max().unwrap_or(1) - 1;
@@ -201,7 +209,8 @@ impl Peers {
 
     /// Whether this rank and `peer` do.
     pub fn shares_memory_with(&self, peer: usize) -> bool {
-        self.uses_shared_memory() && self.card(peer).host() == self.card(self.rank()).host()
+        let own = self.card(self.rank()).sharing_host();
+        self.uses_shared_memory() && own.is_some() && own == self.card(peer).sharing_host()
     }
 
     /// The longest message that every link in the group carries. All members get the same figure.

@@ -4,9 +4,9 @@
 //! of poison, two envelopes per peer, a list of messages per half, and the two halves, which are used in turn.
 
 use std::io::IoSlice;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::time::Instant;
 
+use oxcl_core::fd::{AsFd, BorrowedFd, OwnedFd};
 use oxcl_core::settings::{self, DevicePath};
 use oxcl_core::{Cause, Error};
 use oxcl_cuda::{OwnedStream, Shareable};

@@ -1,11 +1,11 @@
 //! Host memory that streams, kernels and CPU threads all reach.
 
-use std::os::fd::{AsFd, OwnedFd};
 use std::ptr::NonNull;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 
 use oxcl_core::Result;
+use oxcl_core::fd::{AsFd, OwnedFd};
 use oxcl_cuda::Pinned;
 use oxcl_transport::Mapping;
 

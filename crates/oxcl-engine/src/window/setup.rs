@@ -2,14 +2,14 @@
 
 use std::any::Any;
 use std::io::{self, ErrorKind, IoSlice};
-use std::os::fd::{AsFd, OwnedFd};
 use std::sync::{Arc, Mutex, mpsc};
 use std::time::{Duration, Instant};
 
+use oxcl_core::fd::{AsFd, OwnedFd};
 use oxcl_core::fork::Maker;
 use oxcl_core::{Cause, Error, Result, settings};
 use oxcl_cuda::{Device, OwnedStream, Shareable, Stream};
-use oxcl_transport::{Doorbell, Lane, LinkError, Mapping, Peers, Socket};
+use oxcl_transport::{Doorbell, HAS_SHARED_MEMORY, Lane, LinkError, Mapping, Peers, Socket};
 
 use super::line::Lines;
 use super::part::{Data, Part};
@@ -102,14 +102,17 @@ impl Prepared {
             return Err(Error::invalid(format!("{bytes} bytes are more than any memory holds")));
         }
         let (ranks, on_host) = (context.peers.size(), matches!(memory, Memory::Allocated(None)));
-        let (mapping, file) =
-            Mapping::create(Signals::bytes(ranks, slots) + if on_host { bytes } else { 0 })?;
+        let len = Signals::bytes(ranks, slots) + if on_host { bytes } else { 0 };
+        let (mapping, files) = match HAS_SHARED_MEMORY {
+            true => Mapping::create(len).map(|(mapping, file)| (mapping, vec![file]))?,
+            false => (Mapping::private(len)?, Vec::new()),
+        };
         // SAFETY: the mapping was just made that large.
         let signals = unsafe { Signals::new(mapping, ranks, slots) };
         let mut made = Self {
             part: Part { data: Data::Host(signals.end()), signals },
             offer: Offer { bytes, slots, mappable: on_host, exported: None },
-            files: vec![file],
+            files,
             stream: None,
             owner: None,
             device_memory: DeviceMemory::default(),

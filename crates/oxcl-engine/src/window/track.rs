@@ -82,7 +82,7 @@ impl Board {
         drop(spare);
         let pin = || {
             let len = CHUNKS + 2 * CHUNK;
-            let mapping = Mapping::create(len)?.0;
+            let mapping = Mapping::private(len)?;
             // SAFETY: the mapping is not null, is `len` bytes of whole pages, and stays where it is.
             unsafe {
                 let memory = NonNull::slice_from_raw_parts(NonNull::new_unchecked(mapping.as_ptr()), len);

@@ -128,10 +128,10 @@ impl Plugin {
         for file in &files {
             match open(file) {
                 Ok(library) => return Self::bind(kind, Box::leak(Box::new(library)), file, versions),
-                Err(error) => reasons
-                    .push(std::error::Error::source(&error).map_or(error.to_string(), ToString::to_string)),
+                Err(reason) => reasons.push(reason),
             }
         }
+        reasons.dedup();
         Err(Error { kind, name: files[0].clone(), problem: Problem::Missing(reasons.join("; ")) })
     }
 
@@ -226,18 +226,18 @@ pub unsafe fn text(text: *const c_char) -> Option<String> {
     (!text.is_null()).then(|| unsafe { CStr::from_ptr(text) }.to_string_lossy().into_owned())
 }
 
-#[cfg(unix)]
-fn open(file: &str) -> Result<Library, libloading::Error> {
+#[cfg(target_os = "linux")]
+fn open(file: &str) -> Result<Library, String> {
     use libloading::os::unix;
     let file = Some(file).filter(|&file| file != "STATIC_PLUGIN");
     // SAFETY: the user vouches for the libraries that they name, whose initialisers run here.
-    unsafe { unix::Library::open(file, unix::RTLD_NOW | unix::RTLD_LOCAL) }.map(Library::from)
+    let opened = unsafe { unix::Library::open(file, unix::RTLD_NOW | unix::RTLD_LOCAL) };
+    opened.map(Library::from).map_err(crate::functions::explain)
 }
 
-#[cfg(not(unix))]
-fn open(file: &str) -> Result<Library, libloading::Error> {
-    // SAFETY: the user vouches for the libraries that they name, whose initialisers run here.
-    unsafe { Library::new(file) }
+#[cfg(not(target_os = "linux"))]
+fn open(_: &str) -> Result<Library, String> {
+    Err("oxcl loads plugins on Linux only".to_owned())
 }
 
 #[cfg(test)]

@@ -1,34 +1,35 @@
 //! Sleeping until a socket is ready, or another thread rings.
 
-use std::os::fd::OwnedFd;
 use std::time::Duration;
 
 use oxcl_core::{Error, Result};
-use rustix::event::{self, EventfdFlags, PollFd, PollFlags, Timespec};
+use rustix::event::{self, PollFd, PollFlags, Timespec};
 
 use super::Socket;
+use super::system::bell::Bell;
 use crate::Interest;
+
+/// Some systems count a timeout in milliseconds, in 32 bits.
+const LONGEST: Duration = Duration::from_secs(24 * 3600);
 
 /// Wakes one thread from [`sleep`](crate::sleep). A ring is kept until a sleep has seen it.
 #[derive(Debug)]
-pub struct Doorbell(OwnedFd);
+pub struct Doorbell(Bell);
 
 impl Doorbell {
     /// A doorbell that has not rung.
     pub fn new() -> Result<Self> {
-        event::eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)
-            .map(Self)
-            .map_err(|error| Error::system("make a doorbell", &error.into()))
+        Bell::new().map(Self).map_err(|error| Error::system("make a doorbell", &error))
     }
 
     /// Ends the current or next sleep.
     pub fn ring(&self) {
-        _ = rustix::io::write(&self.0, &1u64.to_ne_bytes());
+        self.0.ring();
     }
 
     /// Forgets the rings so far.
     pub(crate) fn clear(&self) {
-        _ = rustix::io::read(&self.0, &mut [0; 8]);
+        self.0.clear();
     }
 }
 
@@ -40,24 +41,27 @@ pub(crate) struct PollSet<'a> {
 
 impl<'a> PollSet<'a> {
     pub fn new(doorbell: &'a Doorbell) -> Self {
-        Self { doorbell, fds: smallvec::smallvec![PollFd::new(&doorbell.0, PollFlags::IN)] }
+        Self {
+            doorbell,
+            fds: smallvec::smallvec![PollFd::from_borrowed_fd(doorbell.0.pollable(), PollFlags::IN)],
+        }
     }
 
     pub fn add(&mut self, socket: &'a Socket, interest: Interest) {
         let mut flags = PollFlags::empty();
         flags.set(PollFlags::IN, interest.read);
         flags.set(PollFlags::OUT, interest.write);
-        self.fds.push(PollFd::new(socket, flags));
+        self.fds.push(PollFd::new(socket.raw(), flags));
     }
 
     /// Adds one more doorbell, which counts as a socket. Its ring is left for its owner to clear.
     pub fn add_doorbell(&mut self, doorbell: &'a Doorbell) {
-        self.fds.push(PollFd::new(&doorbell.0, PollFlags::IN));
+        self.fds.push(PollFd::from_borrowed_fd(doorbell.0.pollable(), PollFlags::IN));
     }
 
-    /// Sleeps, and says for each socket whether it is ready. A signal may end the sleep early.
+    /// Sleeps, and says for each socket whether it is ready. It may end early.
     pub fn wait(mut self, timeout: Duration) -> smallvec::SmallVec<[bool; 32]> {
-        match event::poll(&mut self.fds, Timespec::try_from(timeout).ok().as_ref()) {
+        match event::poll(&mut self.fds, Timespec::try_from(timeout.min(LONGEST)).ok().as_ref()) {
             Ok(_) | Err(rustix::io::Errno::INTR) => {}
             // Out of memory, or past the limit on descriptors: fall back to trying everything now and then.
             Err(_) => {

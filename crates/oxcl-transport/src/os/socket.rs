@@ -1,23 +1,20 @@
 //! Non-blocking stream sockets, TCP or Unix.
 
 use std::fmt;
-use std::io::{self, ErrorKind, IoSlice, IoSliceMut, Read};
-use std::mem::MaybeUninit;
+use std::io::{self, ErrorKind, IoSlice};
 use std::net::SocketAddr;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
+use oxcl_core::fd::{BorrowedFd, OwnedFd};
 use oxcl_core::fork::Private;
 use rustix::io::Errno;
-use rustix::net::{
-    RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags, SendAncillaryBuffer,
-    SendAncillaryMessage, SendFlags,
-};
-use socket2::{SockAddr, Type};
+use socket2::SockAddr;
+
+use super::system::socket as system;
 
 /// Where a rank listens.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub(crate) enum Address {
-    /// An abstract Unix socket, which vanishes with its process.
+    /// An abstract Unix socket, which vanishes with its process. Only Linux has them.
     Local(u128),
     Tcp(SocketAddr),
 }
@@ -28,7 +25,7 @@ impl Address {
             Self::Local(name) => SockAddr::unix(format!("\0oxcl-{name:032x}"))?,
             Self::Tcp(address) => SockAddr::from(*address),
         };
-        Ok((socket2::Socket::new(address.domain(), Type::STREAM.nonblocking(), None)?, address))
+        Ok((system::open(address.domain())?, address))
     }
 }
 
@@ -79,7 +76,7 @@ impl Socket {
             socket.set_only_v6(false)?;
         }
         socket.bind(&name)?;
-        socket.listen(4096)?;
+        socket.listen(system::BACKLOG)?;
         Ok(Self { inner: Private::new(socket), local: name.is_unix() })
     }
 
@@ -97,10 +94,11 @@ impl Socket {
     pub(crate) fn connect(address: &Address) -> io::Result<Option<Self>> {
         let (socket, name) = address.open()?;
         let socket = Self::stream(socket, name.is_unix())?;
-        match attempt(|| socket.inner.connect(&name)) {
-            Err(error) if Errno::from_io_error(&error) == Some(Errno::INPROGRESS) => Ok(Some(socket)),
-            result => Ok(result?.map(|()| socket)),
-        }
+        Ok(attempt(|| system::connect(&socket.inner, &name))?.map(|()| socket))
+    }
+
+    pub(super) fn raw(&self) -> &socket2::Socket {
+        &self.inner
     }
 
     /// Whether this is a Unix socket, which can pass descriptors.
@@ -110,49 +108,21 @@ impl Socket {
 
     /// Sends as much of `parts` as fits, with `file` attached to the first byte.
     pub fn send(&self, parts: &[IoSlice<'_>], file: Option<BorrowedFd<'_>>) -> io::Result<Option<usize>> {
-        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
-        let mut control = SendAncillaryBuffer::new(&mut space);
-        if file.is_some() {
-            control.push(SendAncillaryMessage::ScmRights(file.as_slice()));
-        }
-        attempt(|| Ok(rustix::net::sendmsg(self, parts, &mut control, SendFlags::NOSIGNAL)?))
+        attempt(|| system::send(&self.inner, parts, file))
     }
 
     /// Reads at least one byte into `buffer`, which must not be empty.
     pub fn recv(&self, buffer: &mut [u8]) -> io::Result<Option<usize>> {
-        nonzero(attempt(|| (&*self.inner).read(buffer))?)
+        nonzero(attempt(|| system::recv(&self.inner, buffer))?)
     }
 
     /// As [`Socket::recv`], and stores a descriptor that came with the bytes in `file`.
     pub fn recv_with_file(&self, buffer: &mut [u8], file: &mut Option<OwnedFd>) -> io::Result<Option<usize>> {
-        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
-        let mut control = RecvAncillaryBuffer::new(&mut space);
-        let parts = &mut [IoSliceMut::new(buffer)];
-        let received =
-            attempt(|| Ok(rustix::net::recvmsg(self, parts, &mut control, RecvFlags::CMSG_CLOEXEC)?))?;
-        // The kernel drops a descriptor that this process has no room for.
-        if received.as_ref().is_some_and(|received| received.flags.contains(ReturnFlags::CTRUNC)) {
-            return Err(Errno::MFILE.into());
-        }
-        for message in control.drain() {
-            if let RecvAncillaryMessage::ScmRights(mut files) = message {
-                *file = files.next();
-            }
-        }
-        nonzero(received.map(|received| received.bytes))
+        nonzero(attempt(|| system::recv_with_file(&self.inner, buffer, file))?)
     }
 
     /// Whether `error` means that this process ran out of something, and says nothing of the peer.
     pub(crate) fn is_shortage(error: &io::Error) -> bool {
-        matches!(
-            Errno::from_io_error(error),
-            Some(Errno::MFILE | Errno::NFILE | Errno::NOMEM | Errno::NOBUFS)
-        )
-    }
-}
-
-impl AsFd for Socket {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.inner.as_fd()
+        Errno::from_io_error(error).is_some_and(|errno| system::SHORTAGES.contains(&errno))
     }
 }

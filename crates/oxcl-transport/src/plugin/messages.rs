@@ -25,7 +25,7 @@ pub(super) struct Slots {
 impl Slots {
     pub fn new(mut comm: Comm, count: usize, bytes: usize) -> Result<Self, LinkError> {
         let stride = bytes.next_multiple_of(128);
-        let memory = Mapping::create(count * stride)?.0;
+        let memory = Mapping::private(count * stride)?;
         // SAFETY: the memory outlives the connection.
         let key = unsafe { comm.hold(&Region::lasting(memory.as_ptr() as u64, count * stride, None)) }?.key;
         Ok(Self { comm, memory: ManuallyDrop::new(memory), stride, key })

@@ -5,9 +5,9 @@
 //! that outlive their transfer are listed here, and the stale ones end before their addresses are registered.
 
 use std::ops::Range;
-use std::os::fd::AsRawFd;
 use std::sync::{Arc, Mutex, Weak};
 
+use oxcl_core::fd::AsRawFd;
 use oxcl_core::lock;
 use oxcl_cuda::Device;
 use oxcl_cuda::placement::{self, Extent};

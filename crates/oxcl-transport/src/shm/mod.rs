@@ -39,12 +39,12 @@ impl Region {
         BUFFERS_AT + BUFFERS * buffer_bytes
     }
 
-    pub fn create(buffer_bytes: usize) -> oxcl_core::Result<(Self, std::os::fd::OwnedFd)> {
+    pub fn create(buffer_bytes: usize) -> oxcl_core::Result<(Self, oxcl_core::fd::OwnedFd)> {
         let (mapping, file) = Mapping::create(Self::bytes(buffer_bytes))?;
         Ok((Self { mapping, buffer_bytes, side: 0 }, file))
     }
 
-    pub fn open(file: std::os::fd::OwnedFd, buffer_bytes: usize) -> oxcl_core::Result<Self> {
+    pub fn open(file: oxcl_core::fd::OwnedFd, buffer_bytes: usize) -> oxcl_core::Result<Self> {
         Ok(Self { mapping: Mapping::open(file, Self::bytes(buffer_bytes))?, buffer_bytes, side: 1 })
     }
 

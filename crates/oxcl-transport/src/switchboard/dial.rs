@@ -2,10 +2,10 @@
 
 use std::collections::VecDeque;
 use std::io::{self, ErrorKind};
-use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 
 use oxcl_core::Error;
+use oxcl_core::fd::AsFd;
 
 use super::Connection;
 use super::handshake::{Greeting, Hello, Key, NONCE, Purpose, TAG, Verdict};

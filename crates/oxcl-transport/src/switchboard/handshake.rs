@@ -10,9 +10,9 @@
 //! A tag is an HMAC under the job's key. Memory is handed over only after the listener has proved itself.
 
 use std::io::{self, ErrorKind, IoSlice};
-use std::os::fd::{BorrowedFd, OwnedFd};
 
 use hmac::{KeyInit, Mac};
+use oxcl_core::fd::{BorrowedFd, OwnedFd};
 
 use super::Line;
 use crate::{MAX_PAYLOAD, Socket, WIRE_VERSION};

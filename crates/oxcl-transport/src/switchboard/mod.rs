@@ -133,7 +133,7 @@ pub(crate) struct Switchboard {
 
 impl Switchboard {
     pub fn start(
-        listeners: [Socket; 2],
+        listeners: Vec<Socket>,
         rank: u32,
         key: [u8; 32],
         fabric: Option<Arc<Fabric>>,
@@ -197,7 +197,7 @@ struct Operator {
     shared: Arc<Shared>,
     key: Key,
     fabric: Option<Arc<Fabric>>,
-    listeners: [Socket; 2],
+    listeners: Vec<Socket>,
     /// A descriptor to give up when there is no other, so that a caller can be told and does not wait.
     spare: Option<Doorbell>,
     accept_from: Instant,

@@ -46,6 +46,12 @@ pub(crate) fn probe(backend: Backend, config: &Config) -> Result<String> {
     match backend {
         Backend::Nccl => device::nccl_availability(config),
         Backend::Gloo => gloo::availability(config),
-        _ => Ok(format!("shared memory and TCP, reducing with {}", oxcl_core::reduce::instruction_set())),
+        _ => {
+            let links = match oxcl_transport::HAS_SHARED_MEMORY {
+                true => "shared memory and TCP",
+                false => "TCP (shared memory needs Linux)",
+            };
+            Ok(format!("{links}, reducing with {}", oxcl_core::reduce::instruction_set()))
+        }
     }
 }

@@ -94,7 +94,7 @@ pub fn explain(query: &Query) -> Result<Explanation> {
     let topology = Topology::from_labels((0..ranks).map(|rank| rank as u64 * hosts as u64 / ranks as u64));
     let site = Site {
         topology: &topology,
-        shared_memory: cfg!(target_os = "linux")
+        shared_memory: oxcl_transport::HAS_SHARED_MEMORY
             && config.get(&settings::TRANSPORT).is_none_or(|transport| transport == Transport::Shm),
         crowded: topology.most_on_a_host() > std::thread::available_parallelism().map_or(1, usize::from),
     };

@@ -29,6 +29,11 @@ fn refused(error: rustix::io::Errno) -> Error {
 }
 
 impl Mapping {
+    /// Makes `len` bytes that no peer will map.
+    pub fn private(len: usize) -> Result<Self> {
+        Ok(Self::create(len)?.0)
+    }
+
     /// Makes `len` bytes, and the descriptor by which a peer can map them.
     pub fn create(len: usize) -> Result<(Self, OwnedFd)> {
         // Growing a file past this limit raises SIGXFSZ, which would end the process.
