@@ -11,7 +11,11 @@ use oxcl_core::lock;
 use super::{Desk, Leaving};
 
 /// The longest that an exit is held up, by a rank that is frozen before its link has opened.
-const PATIENCE: Duration = Duration::from_millis(500);
+pub(super) const PATIENCE: Duration = Duration::from_millis(500);
+
+/// Whether a goodbye has to be seen through when it is said. On Windows, `std::process::exit` runs no handlers,
+/// and a rank that writes to a closed link loses what it had yet to read from it.
+pub(super) const IS_ABRUPT: bool = cfg!(windows);
 
 static OPEN: Mutex<Vec<(Maker, Weak<Desk>)>> = Mutex::new(Vec::new());
 
@@ -43,7 +47,6 @@ fn say_goodbye() {
     }
     let start = Instant::now();
     for desk in &desks {
-        let left = PATIENCE.saturating_sub(start.elapsed());
-        drop(desk.changed.wait_timeout_while(lock(&desk.state), left, |state| !state.ended));
+        desk.wait_for_end(PATIENCE.saturating_sub(start.elapsed()));
     }
 }

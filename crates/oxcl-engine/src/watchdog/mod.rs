@@ -79,6 +79,10 @@ impl Desk {
         let woken = self.changed.wait_while(lock(&self.state), |state| !answered(state) && !state.ended);
         woken.unwrap_or_else(PoisonError::into_inner)
     }
+
+    fn wait_for_end(&self, timeout: Duration) {
+        drop(self.changed.wait_timeout_while(lock(&self.state), timeout, |state| !state.ended));
+    }
 }
 
 /// Tells whoever waits that the thread has ended, however it does.
@@ -179,6 +183,9 @@ impl Watchdog {
             return std::mem::forget(thread);
         }
         desk.order(|orders| _ = orders.leave.get_or_insert(Leaving::Closed));
+        if exit::IS_ABRUPT {
+            desk.wait_for_end(exit::PATIENCE);
+        }
         let ended = desk.wait(|state| state.lingers).ended;
         if ended {
             oxcl_core::join(thread);

@@ -13,7 +13,7 @@ use super::facts::{Board, Fact, Fate, NO_CALL, Question};
 use super::inquiry::Inquiry;
 use super::position::{Comparison, Position, diverged, index_of};
 use super::wires::{Event, Pulse, Wires};
-use super::{Desk, Leaving, Orders};
+use super::{Desk, Leaving, Orders, exit};
 use crate::Context;
 
 /// How often it looks at the ring.
@@ -395,6 +395,10 @@ impl Patrol {
             self.desk.answer(|state| state.lingers = true);
             self.wires.sleep(&self.desk.doorbell, self.tick);
             self.listen();
+        }
+        if exit::IS_ABRUPT {
+            self.desk.answer(|state| state.lingers = true);
+            self.wires.hang_up(start + FAREWELL);
         }
     }
 }

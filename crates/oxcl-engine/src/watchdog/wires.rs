@@ -5,7 +5,7 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use oxcl_core::{Cause, Protocol};
 use oxcl_transport::{Doorbell, Lane, Link, LinkError, Peers, Port};
@@ -252,6 +252,24 @@ impl Wires {
         self.neighbours(board)
             .filter(|&peer| self.by_peer[&peer].heard < since && !self.is_unmade(peer))
             .collect()
+    }
+
+    /// Ends this side of each link that has spoken, and waits for its peer to have read that far.
+    pub fn hang_up(self, deadline: Instant) {
+        let links = self.by_peer.into_values().filter_map(|wire| match wire.state {
+            State::Open(link) if wire.spoke && !wire.ignored => Some(link),
+            _ => None,
+        });
+        let mut links: Vec<_> = links.inspect(|link| link.socket().stop_sending()).collect();
+        while let Some(left) = deadline.checked_duration_since(Instant::now()) {
+            links.retain_mut(|link| {
+                std::iter::from_fn(|| receive(&mut **link).transpose()).all(|it| it.is_ok())
+            });
+            if links.is_empty() {
+                break;
+            }
+            oxcl_transport::sleep(links.iter_mut(), &self.doorbell, left);
+        }
     }
 
     pub fn sleep(&mut self, doorbell: &Doorbell, timeout: Duration) {

@@ -22,7 +22,7 @@ use std::any::Any;
 use std::collections::BTreeMap;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU64};
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock, Weak};
 use std::thread::JoinHandle;
 
 use oxcl_core::fork::Maker;
@@ -154,7 +154,27 @@ impl Shared {
     }
 }
 
-impl Mapped for Shared {
+/// A window's entry in dumps. The window empties it as it drops, so that no dump is left to free the memory.
+struct Listing(Mutex<Weak<Shared>>);
+
+impl Listing {
+    fn ask<T>(&self, question: impl FnOnce(&Shared) -> Vec<T>) -> Vec<T> {
+        let window = lock(&self.0);
+        window.upgrade().map_or_else(Vec::new, |shared| question(&shared))
+    }
+}
+
+impl Mapped for Listing {
+    fn buffers(&self) -> Vec<dump::Buffer> {
+        self.ask(Shared::buffers)
+    }
+
+    fn unfinished(&self) -> Vec<dump::OneSided> {
+        self.ask(Shared::unfinished)
+    }
+}
+
+impl Shared {
     fn buffers(&self) -> Vec<dump::Buffer> {
         let mut buffer = dump::Buffer::default();
         (buffer.owner, buffer.rank) = (self.name(), Some(self.rank));
@@ -188,6 +208,7 @@ impl Mapped for Shared {
 /// One window on this rank. Its methods take ranks, ranges and slots that have been checked.
 pub struct Window {
     shared: Arc<Shared>,
+    listing: Arc<Listing>,
     maker: Maker,
     server: Option<JoinHandle<()>>,
 }
@@ -421,7 +442,10 @@ impl Window {
 impl Drop for Window {
     fn drop(&mut self) {
         match self.maker.is_this_process() {
-            true => self.stop(),
+            true => {
+                self.stop();
+                *lock(&self.listing.0) = Weak::new();
+            }
             // In a forked child, the threads that would be joined do not exist.
             false => std::mem::forget((self.shared.clone(), self.server.take())),
         }

@@ -15,7 +15,7 @@ use super::line::Lines;
 use super::part::{Data, Part};
 use super::signals::Signals;
 use super::track::doze;
-use super::{Peer, Shared, Window, server};
+use super::{Listing, Peer, Shared, Window, server};
 use crate::Context;
 use crate::device::catch_up;
 use crate::wait::{Patience, Waiter};
@@ -212,9 +212,14 @@ impl Prepared {
         let served = shared.clone();
         let server = (ranks > 1).then(|| oxcl_core::spawn("oxcl-window", || server::run(served)));
         context.windows.add(number, Arc::downgrade(&shared));
-        oxcl_trace::mapper::list(&shared);
-        let window =
-            Window { shared, maker: Maker::this_process(), server: server.transpose().map_err(own_fault)? };
+        let listing = Arc::new(Listing(Mutex::new(Arc::downgrade(&shared))));
+        oxcl_trace::mapper::list(&listing);
+        let window = Window {
+            shared,
+            listing,
+            maker: Maker::this_process(),
+            server: server.transpose().map_err(own_fault)?,
+        };
         // No rank leaves before all have mapped its memory, so that it may exit right after its first call.
         share(Description::default()).map(|_| window)
     }

@@ -123,6 +123,7 @@ pub(crate) fn this_process() -> u64 {
     SEED.get_or_init(RandomState::new).hash_one(std::process::id())
 }
 
+#[doc(hidden)]
 impl From<Failure> for Error {
     fn from(Failure { message, ranks }: Failure) -> Self {
         Self::Startup { message, ranks }

@@ -2,7 +2,7 @@
 
 use std::fmt;
 use std::io::{self, ErrorKind, IoSlice};
-use std::net::SocketAddr;
+use std::net::{Shutdown, SocketAddr};
 
 use oxcl_core::fd::{BorrowedFd, OwnedFd};
 use oxcl_core::fork::Private;
@@ -109,6 +109,11 @@ impl Socket {
     /// Sends as much of `parts` as fits, with `file` attached to the first byte.
     pub fn send(&self, parts: &[IoSlice<'_>], file: Option<BorrowedFd<'_>>) -> io::Result<Option<usize>> {
         attempt(|| system::send(&self.inner, parts, file))
+    }
+
+    /// Has the peer find the end of the stream, after all that was sent.
+    pub fn stop_sending(&self) {
+        _ = self.inner.shutdown(Shutdown::Write);
     }
 
     /// Reads at least one byte into `buffer`, which must not be empty.

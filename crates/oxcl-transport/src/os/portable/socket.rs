@@ -56,8 +56,7 @@ pub fn departed(_: &Socket) -> Option<Departed> {
     None
 }
 
-/// Closing a socket with unread data resets it, and these systems then drop what the peer has yet to read:
-/// a goodbye, for one.
+/// Closing a socket with unread data resets it, and Windows then drops what the peer has yet to read.
 impl Drop for crate::Socket {
     fn drop(&mut self) {
         // Only so much, because the peer may keep sending.
