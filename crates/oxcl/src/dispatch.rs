@@ -18,7 +18,7 @@ use oxcl_trace::Enqueued;
 use crate::backend::device;
 use crate::backend::gloo::GlooBackend;
 use crate::builder::Origin;
-use crate::call::{Options, Request, Spec};
+use crate::call::{Extent, Options, Request, Spec};
 use crate::planner::{Planner, Route};
 use crate::queue::{Queue, Ticket};
 use crate::repeats::Key;
@@ -186,7 +186,17 @@ impl Dispatcher {
                 Some(key) if self.maker.is_this_process() && !is_broadcast_into => {
                     self.repeat(key, spec, buffers).map(|()| Status::default())
                 }
-                _ => self.run(&self.admit(spec, *buffers)?, None),
+                _ => self.call_afresh(spec, buffers),
+            }
+        }
+    }
+
+    unsafe fn call_afresh(&self, spec: &Spec, buffers: &[RawBuffer; 2]) -> Result<Status> {
+        // SAFETY: the caller vouches for the buffers.
+        unsafe {
+            match self.plain_transfer(spec, buffers) {
+                Some(transfer) => self.run_transfer(transfer),
+                None => self.run(&self.admit(spec, *buffers)?, None),
             }
         }
     }
@@ -296,7 +306,30 @@ impl Dispatcher {
 
     #[inline]
     pub fn as_transfer(&self, request: &Request<'_>) -> Option<Transfer> {
-        let (spec, RawBuffer { data, count, dtype, .. }) = (request.spec, request.input);
+        self.transfer(request.spec, &request.input, request.signature.backend)
+    }
+
+    /// A send or receive of host memory that chooses no route, if [`Dispatcher::admit`] would accept it.
+    #[inline(always)]
+    pub fn plain_transfer(&self, spec: &Spec, buffers: &[RawBuffer; 2]) -> Option<Transfer> {
+        let Options { backend: None, algorithm: None, channels: None, factor_at: None, .. } = spec.options
+        else {
+            return None;
+        };
+        let buffer = &buffers[0];
+        let mut transfer = self.transfer(spec, buffer, Backend::Native)?;
+        if buffer.memory != Memory::Host || spec.rank.is_some_and(|peer| peer >= self.context.peers.size()) {
+            return None;
+        }
+        self.check_usable().and_then(|()| Extent::of_one(buffer).check(buffers)).ok()?;
+        let set = self.planner.backend(&transfer.signature(0)).or(self.backend);
+        transfer.backend = set.filter(|&backend| backend != Backend::Nccl).unwrap_or(Backend::Native);
+        Some(transfer)
+    }
+
+    #[inline(always)]
+    fn transfer(&self, spec: &Spec, buffer: &RawBuffer, backend: Backend) -> Option<Transfer> {
+        let RawBuffer { data, count, dtype, .. } = *buffer;
         let direction = match spec.kind {
             CallKind::Send => Direction::To(spec.rank?),
             CallKind::Recv => Direction::From(spec.rank),
@@ -308,7 +341,7 @@ impl Dispatcher {
             data,
             count,
             dtype,
-            backend: request.signature.backend,
+            backend,
             patience: self.patience(&spec.options),
         })
     }

@@ -92,7 +92,10 @@ impl<'a> Group<'a> {
         let dispatcher = &self.comm.dispatcher;
         let mut transfers = SmallVec::<[_; 8]>::new();
         for (spec, buffers) in self.calls.iter_mut().map(|call| call.describe()) {
-            transfers.extend(dispatcher.as_transfer(&dispatcher.admit(spec, buffers)?));
+            match dispatcher.plain_transfer(spec, &buffers) {
+                Some(transfer) => transfers.push(transfer),
+                None => transfers.extend(dispatcher.as_transfer(&dispatcher.admit(spec, buffers)?)),
+            }
         }
         let _event = dispatcher.context.profile_group();
         let mut statuses = vec![Status::default(); transfers.len()];

@@ -56,6 +56,12 @@ pub(crate) struct Extent {
 }
 
 impl Extent {
+    /// That of a call whose input is its output.
+    #[inline]
+    pub fn of_one(buffer: &RawBuffer) -> Self {
+        Self { bytes: [buffer.count.saturating_mul(buffer.dtype.size()); 2], in_place: Some(0) }
+    }
+
     /// Refuses addresses that cannot be memory, or that overlap without being in place.
     #[inline(always)]
     pub fn check(&self, buffers: &[RawBuffer; 2]) -> Result<()> {
