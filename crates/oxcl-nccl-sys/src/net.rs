@@ -1,12 +1,15 @@
 //! Version 10 of NCCL's net plugin interface, and the structures of device unpack.
 //!
-//! Fields have NCCL's names in Rust's spelling. `docs/net-plugins.md` has the rules of use.
+//! Fields have NCCL's names in Rust's spelling. `docs/plugins.md` has the rules of use.
 
 #![allow(missing_docs)]
+
+mod functions;
 
 use std::ffi::{c_char, c_int, c_void};
 use std::ptr;
 
+pub use self::functions::{Functions, VERSIONS};
 use crate::Status;
 use crate::plugin::Logger;
 

@@ -172,7 +172,10 @@ impl Plugin {
         if let Some(&(version, table)) = exported.iter().rfind(|(version, _)| versions.contains(version)) {
             return Ok(Self { kind, path: path.to_owned(), version, table });
         }
-        let needed = versions.iter().map(|&version| kind.symbol(version)).collect::<Vec<_>>().join(" or ");
+        let needed = match *versions {
+            [oldest, _, .., newest] => format!("one from {} to v{newest}", kind.symbol(oldest)),
+            _ => versions.iter().map(|&version| kind.symbol(version)).collect::<Vec<_>>().join(" or "),
+        };
         let problem = match exported.last() {
             None => Problem::NoTable { needed },
             Some(&(newest, _)) if versions.iter().all(|&version| newest < version) => {
@@ -190,6 +193,11 @@ impl Plugin {
     pub unsafe fn table<T>(&self) -> &'static T {
         // SAFETY: the caller names the type, and the library stays loaded.
         unsafe { self.table.cast().as_ref() }
+    }
+
+    /// Where the plugin's table lies.
+    pub fn address(&self) -> NonNull<c_void> {
+        self.table
     }
 
     /// What the plugin calls itself. Some net plugins settle on a name only in `init`.

@@ -16,6 +16,8 @@ use crate::LinkError;
 /// The most buffers that we put in one receive.
 pub(super) const MOST_GROUPED: usize = 8;
 
+type Lengths = [Option<usize>; MOST_GROUPED];
+
 impl From<plugin::Error> for LinkError {
     fn from(error: plugin::Error) -> Self {
         Error::System { message: error.to_string() }.into()
@@ -185,16 +187,16 @@ impl Comm {
         Ok(NonNull::new(request).map(Request))
     }
 
-    /// The length of each of the request's messages, if it has ended.
+    /// The length of each of the request's messages, if it has ended. Some plugins do not say, as NCCL never asks.
     ///
     /// # Safety
     /// The request is this connection's, and has not been seen to end.
-    pub unsafe fn test(&mut self, request: Request) -> Result<Option<[usize; MOST_GROUPED]>, LinkError> {
-        let (mut done, mut lens) = (0, [0; MOST_GROUPED]);
+    pub unsafe fn test(&mut self, request: Request) -> Result<Option<Lengths>, LinkError> {
+        let (mut done, mut lens) = (0, [-1; MOST_GROUPED]);
         let _turn = lock(&self.nic.net.turn);
         // SAFETY: the caller's promise, and no request has more buffers than `lens` has room for.
         unsafe { call!(self.nic.net, test(request.0.as_ptr(), &mut done, lens.as_mut_ptr())) }?;
-        Ok((done != 0).then(|| lens.map(|len| len as usize)))
+        Ok((done != 0).then(|| lens.map(|len| len.try_into().ok())))
     }
 
     /// Says that nothing will read what the plugin holds for a receive of `count` buffers.
@@ -202,7 +204,7 @@ impl Comm {
     /// # Safety
     /// The receive is this connection's and has ended, and this is said once.
     pub unsafe fn consume(&mut self, request: Request, count: usize) -> Result<(), LinkError> {
-        if self.nic.net.table.irecv_consumed.is_some() {
+        if self.nic.net.functions.has_irecv_consumed() {
             let _turn = lock(&self.nic.net.turn);
             // SAFETY: the caller's promise.
             unsafe { call!(self.nic.net, irecv_consumed(self.raw, count as c_int, request.0.as_ptr())) }?;

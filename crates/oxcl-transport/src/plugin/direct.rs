@@ -193,7 +193,8 @@ impl Channel {
             };
             (*label, *moved) = (Some((request, false)), true);
         }
-        while open.len() + 1 < MOST_REQUESTS && transfer.posted < transfer.bytes {
+        let most_open = slots.comm.nic.net.functions.most_requests();
+        while open.len() + 1 < most_open && transfer.posted < transfer.bytes {
             let parts = transfer.next_parts(*slice, 1);
             // SAFETY: whoever started the transfer vouched for it.
             let Some(request) = (unsafe { slots.comm.send(parts[0]) })? else { break };
@@ -207,7 +208,8 @@ impl Channel {
             {
                 (*label, transfer.labelled, *moved) = (None, true, true);
             }
-            while let Some(oldest) = open.front()
+            // Only the oldest request is tested, which some plugins count on.
+            while let Some(oldest) = open.front().filter(|_| label.is_none())
                 && slots.comm.test(oldest.request)?.is_some()
             {
                 (transfer.ended, *moved) = (transfer.ended + oldest.parts[0].len, true);
@@ -263,7 +265,8 @@ impl Channel {
         let mut queue = self.queue.as_mut().filter(|_| transfer.device.is_some());
         // A row of the unpack queue describes one buffer.
         let most = if queue.is_some() { 1 } else { comm.nic.most_grouped.min(MOST_GROUPED) };
-        while self.open.len() + held < RECEIVES && transfer.posted < transfer.bytes {
+        let most_open = RECEIVES.min(comm.nic.net.functions.most_requests() / 2);
+        while self.open.len() + held < most_open && transfer.posted < transfer.bytes {
             let parts = transfer.next_parts(self.slice, most);
             // SAFETY: whoever started the transfer vouched for it.
             let Some(request) = (unsafe { comm.receive(&parts, false) })? else { break };
@@ -284,7 +287,7 @@ impl Channel {
         // SAFETY: a flush takes the place of its receive as that ends, and leaves the queue at its own end.
         let Some(lens) = (unsafe { comm.test(flush.unwrap_or(*request)) })? else { return Ok(false) };
         if flush.is_none() {
-            if parts.iter().zip(lens).any(|(part, len)| part.len != len) {
+            if parts.iter().zip(lens).any(|(part, len)| len.is_some_and(|len| len != part.len)) {
                 return Err(LinkError::Malformed("a slice of the wrong length"));
             }
             if let Some(device) = transfer.device.filter(|_| queue.is_none() || comm.nic.always_flushes) {

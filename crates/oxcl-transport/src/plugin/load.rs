@@ -6,7 +6,7 @@ use std::sync::Mutex;
 
 use oxcl_core::settings::{self, Config};
 use oxcl_core::{Transport, lock};
-use oxcl_nccl_sys::net::{self, Fused, Properties, Table, unpack};
+use oxcl_nccl_sys::net::{self, Functions, Fused, Properties, unpack};
 use oxcl_nccl_sys::plugin::{self, Kind, Plugin, Problem};
 use serde::{Deserialize, Serialize};
 
@@ -15,11 +15,11 @@ const SHORTEST_LIMIT: usize = 16 << 10;
 /// The networks inside NCCL. Naming one asks for no plugin.
 const BUILT_IN: [&str; 2] = ["Socket", "IB"];
 
-/// Calls a function of a [`Net`]'s table, and gives a `Result` whose error names it.
+/// Calls a function of a [`Net`], and gives a `Result` whose error names it.
 macro_rules! call {
     ($net:expr, $function:ident($($argument:expr),*)) => {
-        match $net.table.$function {
-            Some(function) => $net.plugin.check(stringify!($function), function($($argument),*)),
+        match $net.functions.$function($($argument),*) {
+            Some(status) => $net.plugin.check(stringify!($function), status),
             None => Err($net.plugin.failing(concat!("it has no ", stringify!($function)))),
         }
     };
@@ -30,7 +30,7 @@ pub(super) use call;
 #[derive(Debug)]
 pub(super) struct Net {
     pub plugin: Plugin,
-    pub table: &'static Table,
+    pub functions: Functions,
     pub name: String,
     /// The card of each device that it had at first, where it says.
     cards: Vec<Option<String>>,
@@ -98,15 +98,15 @@ impl Net {
     fn start(plugin: Plugin) -> Result<&'static Self, plugin::Error> {
         type Started = Result<&'static Net, plugin::Error>;
         static STARTED: Mutex<BTreeMap<usize, Started>> = Mutex::new(BTreeMap::new());
-        // SAFETY: the plugin was loaded for this version of the table.
-        let table = unsafe { plugin.table::<Table>() };
+        // SAFETY: the plugin was loaded for those versions.
+        let (functions, table) = (unsafe { Functions::new(plugin.clone()) }, plugin.address().addr().get());
         let init = || {
             let (name, cards, fused, connections, turn) = Default::default();
-            let mut net = Self { plugin, table, name, cards, fused, connections, turn };
+            let mut net = Self { plugin, functions, name, cards, fused, connections, turn };
             let mut count = 0;
             // SAFETY: both callbacks have NCCL's types, and `count` is a valid place for the answer.
             unsafe {
-                call!(net, init(Some(plugin::logger()), Some(oxcl_trace::profile::net_callback)))?;
+                call!(net, init(plugin::logger(), oxcl_trace::profile::net_callback))?;
                 call!(net, devices(&mut count))?;
             }
             if count < 1 {
@@ -122,7 +122,7 @@ impl Net {
             net.name = net.plugin.name();
             Ok(&*Box::leak(Box::new(net)))
         };
-        lock(&STARTED).entry(std::ptr::from_ref(table).addr()).or_insert_with(init).clone()
+        lock(&STARTED).entry(table).or_insert_with(init).clone()
     }
 
     fn properties(&self, number: c_int) -> Result<Properties, plugin::Error> {
@@ -157,7 +157,7 @@ impl Net {
             net: self,
             number,
             takes_device_memory,
-            takes_dma_buf: has.ptr_support & net::PTR_DMABUF != 0 && self.table.reg_mr_dma_buf.is_some(),
+            takes_dma_buf: has.ptr_support & net::PTR_DMABUF != 0 && self.functions.has_reg_mr_dma_buf(),
             unpacks: takes_device_memory && has.net_device_type == net::DEVICE_UNPACK,
             always_flushes: has.force_flush != 0,
             most_grouped: has.max_recvs.max(1) as usize,
@@ -181,7 +181,7 @@ impl Net {
         }
         let mut groups: Vec<Vec<c_int>> = Vec::new();
         for (card, number) in self.cards.iter().zip(0..) {
-            let fusible = card.is_some() && self.table.make_v_device.is_some();
+            let fusible = card.is_some() && self.functions.has_make_v_device();
             let joins = |group: &&mut Vec<c_int>| {
                 fusible && group.len() < net::MOST_FUSED && self.cards[group[0] as usize] == *card
             };
@@ -207,7 +207,8 @@ pub fn describe_net_plugin(config: &Config) -> Result<Option<String>, String> {
             (unpacks, "unpack"),
         ];
         let abilities: Vec<_> = abilities.into_iter().filter_map(|(has, what)| has.then_some(what)).collect();
-        format!("{} from {}; devices: {}; {}", net.name, net.plugin.path, nics.len(), abilities.join(", "))
+        let (name, Plugin { path, version, .. }, abilities) = (&net.name, &net.plugin, abilities.join(", "));
+        format!("{name} from {path}; devices: {}; {abilities}; interface v{version}", nics.len())
     };
     Network::choose(config, true).map(|network| network.map(describe))
 }
@@ -232,7 +233,7 @@ impl Network {
             list.as_ref().map_or(vec![None], |list| list.split(',').map(|name| Some(name.trim())).collect());
         let mut problems = Vec::new();
         for name in names.into_iter().filter(|_| !is_off) {
-            let found = match Plugin::load(Kind::Net, name, &[net::VERSION]).and_then(Net::start) {
+            let found = match Plugin::load(Kind::Net, name, &net::VERSIONS).and_then(Net::start) {
                 Ok(net) if !is_wanted(&net.name) => {
                     let (path, wanted) = (&net.plugin.path, wanted.as_deref().unwrap_or_default());
                     problems.push(format!(

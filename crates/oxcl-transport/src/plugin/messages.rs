@@ -175,12 +175,12 @@ impl Inbox {
         self.post(moved)
     }
 
-    fn take_in(&mut self, slot: usize, bytes: usize) -> Result<(), LinkError> {
+    fn take_in(&mut self, slot: usize, bytes: Option<usize>) -> Result<(), LinkError> {
         let start = self.slots.start(slot);
         // SAFETY: the slot is aligned, and in no request.
         let [header @ .., len] = unsafe { start.cast::<[u64; 4]>().read() }.map(u64::from_le);
         let len = len as usize;
-        if len > self.payload || bytes != PREFIX + len {
+        if len > self.payload || bytes.is_some_and(|bytes| bytes != PREFIX + len) {
             return Err(LinkError::Malformed("bytes that are not a frame"));
         }
         let mut place = Place::Slot(slot);

@@ -7,6 +7,7 @@
 
 #![allow(unsafe_code)]
 
+mod accept;
 mod comm;
 mod direct;
 mod lease;

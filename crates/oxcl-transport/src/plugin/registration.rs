@@ -104,7 +104,7 @@ impl Registration {
             });
         }
         let registration = Self { key, standing };
-        if region.device.is_some() && comm.unpack_handle().is_some() && nic.net.table.get_device_mr.is_some()
+        if region.device.is_some() && comm.unpack_handle().is_some() && nic.net.functions.has_get_device_mr()
         {
             // The plugin may ready its side on the GPU here. As in NCCL, the unpack kernel needs no handle.
             // SAFETY: the registration is the connection's, and the last is a valid place for the answer.

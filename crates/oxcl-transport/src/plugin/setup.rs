@@ -3,12 +3,13 @@
 use std::time::Instant;
 
 use super::Terms;
+use super::accept::Acceptor;
 use super::comm::{Comm, Handle, Listener};
 use crate::LinkError;
 
 /// One connection in each direction, in the making.
 struct Pair {
-    listener: Option<Listener>,
+    listener: Option<Acceptor>,
     receiver: Option<Comm>,
     /// The peer's handle. It does not move, since the plugin may point into it.
     theirs: Box<Handle>,
@@ -29,7 +30,7 @@ impl Setup {
             let (listener, handle) = Listener::new(terms.nic)?;
             handles.extend(handle.0);
             pairs.push(Pair {
-                listener: Some(listener),
+                listener: Some(Acceptor::new(terms.nic, listener)),
                 receiver: None,
                 theirs: Box::new(Handle([0; 128])),
                 sender: None,
@@ -57,7 +58,7 @@ impl Setup {
             if pair.sender.is_none() {
                 pair.sender = Comm::connect(terms, &mut pair.theirs)?;
             }
-            if let Some(receiver) = pair.listener.as_mut().map(Listener::accept).transpose()?.flatten() {
+            if let Some(receiver) = pair.listener.as_mut().map(Acceptor::accept).transpose()?.flatten() {
                 (pair.listener, pair.receiver) = (None, Some(receiver));
             }
         }

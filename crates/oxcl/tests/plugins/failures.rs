@@ -1,7 +1,5 @@
 //! What ranks are told when a plugin, or a peer behind one, lets them down.
 
-use std::process::Command;
-
 use oxcl::{Communicator, ReduceOp};
 use oxcl_testkit::{Job, Signal, Suite};
 
@@ -42,26 +40,6 @@ fn last_words(_: &str) {
     let mut got = vec![0u8; len];
     comm.recv(&mut got, 0, 0).unwrap();
     assert!(got == pattern(len, 3));
-}
-
-fn has_compiler() -> Result<(), String> {
-    Command::new("rustc")
-        .arg("--version")
-        .output()
-        .map(drop)
-        .map_err(|error| format!("cannot run rustc: {error}"))
-}
-
-fn an_old_plugin_is_named_with_its_version() {
-    let folder = std::env::temp_dir().join(format!("oxcl-net-old-{}", std::process::id()));
-    std::fs::create_dir_all(&folder).unwrap();
-    let table = |version| format!("#[no_mangle] pub static ncclNetPlugin_v{version}: [usize; 20] = [0; 20];");
-    std::fs::write(folder.join("old.rs"), table(6) + &table(8)).unwrap();
-    let built = Command::new("rustc").args(["--crate-type=cdylib", "old.rs"]).current_dir(&folder).status();
-    assert!(built.unwrap().success());
-    let job = Job::new("work", 2).hosts(&[0, 1]).env("NCCL_NET_PLUGIN", folder.join("libold.so").display());
-    all_say(job, &["libold.so is too old: it exports ncclNetPlugin_v8, and oxcl needs ncclNetPlugin_v10"]);
-    std::fs::remove_dir_all(folder).unwrap();
 }
 
 pub fn register(suite: &mut Suite) {
@@ -115,7 +93,6 @@ pub fn register(suite: &mut Suite) {
     for (name, job, words) in cases {
         suite.test(format!("errors::{name}"), move || all_say(job, words));
     }
-    suite.test_if("errors::too_old", has_compiler, an_old_plugin_is_named_with_its_version);
     for kind in ["collectives", "sends"] {
         suite.test(format!("a_death_is_named::{kind}"), move || {
             let mut running = strict(job(), "").argument(kind).spawn();
