@@ -9,6 +9,7 @@ use std::net::{Ipv4Addr, SocketAddr};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use oxcl::Backend;
 use oxcl_analyze::{Input, Kind, Options, Verdict};
 use oxcl_testkit::{Job, Network, Running, Suite};
 
@@ -76,14 +77,14 @@ fn host_of(plan: Plan, rank: usize) -> String {
     format!("host{}", if plan.is_networked() { rank } else { rank % (1 + plan.seed as usize % 3) })
 }
 
-fn start(plan: Plan, folder: &Path, network: Option<&Network>) -> Running {
+fn start(plan: Plan, backend: Backend, folder: &Path, network: Option<&Network>) -> Running {
     let job = match network {
         Some(network) => network.job("train", &Vec::from_iter(0..plan.ranks), "10.77.0.1"),
         None => Job::new("train", plan.ranks),
     };
     let mut job =
         job.argument(plan.seed).env("TEST_FOLDER", folder.display()).deadline(Duration::from_secs(120));
-    job = job.env_by_rank("OXCL_HOST_ID", |rank| host_of(plan, rank));
+    job = job.env("OXCL_BACKEND", backend).env_by_rank("OXCL_HOST_ID", |rank| host_of(plan, rank));
     job = match plan.live && network.is_none() {
         true => job.env("OXCL_SERVE", own_address(plan.seed)),
         false => job.env("OXCL_TRACE_DIR", folder.display()),
@@ -112,9 +113,9 @@ fn judge(plan: Plan, folder: &Path, stuck_after: Duration) -> oxcl::Result<(Verd
     Ok((report.verdict, String::from_utf8(text).unwrap()))
 }
 
-fn run(plan: Plan) {
+fn run(plan: Plan, backend: Backend) {
     let (folder, network) = (Folder::new(plan.seed), plan.is_networked().then(|| network(plan)));
-    let mut running = start(plan, &folder.0, network.as_ref());
+    let mut running = start(plan, backend, &folder.0, network.as_ref());
     let vanishes = matches!(plan.kind, Kind::Dead | Kind::NeverJoined | Kind::Stuck | Kind::Frozen);
     let hangs = plan.live && (vanishes || plan.kind == Kind::Deadlock);
     let (verdict, text) = if hangs {
@@ -194,8 +195,15 @@ fn main() {
         suite.test_if(
             name,
             move || if plan.is_networked() { can_limit() } else { Ok(()) },
-            move || run(plan),
+            move || run(plan, Backend::Native),
         );
+    }
+    let has_gloo = || oxcl::availability(Backend::Gloo).map(drop).map_err(|error| error.to_string());
+    // A mismatch, a straggler and a stuck rank. The seeds lie past the others, so that they share no folder.
+    for seed in [10_004, 10_006, 10_013] {
+        let plan = Plan::of(seed);
+        let name = format!("on_gloo::{}::seed_{seed}", KINDS[seed as usize % KINDS.len()].0);
+        suite.test_if(name, has_gloo, move || run(plan, Backend::Gloo));
     }
     suite.run()
 }
