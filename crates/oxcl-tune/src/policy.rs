@@ -8,7 +8,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
 use oxcl_core::settings::{self, Config, Ctran, Spec, warn_once};
-use oxcl_core::{Algorithm, CallKind, MAX_CHANNELS, OpKind, Protocol};
+use oxcl_core::{Algorithm, Backend, CallKind, MAX_CHANNELS, OpKind, Protocol};
 use oxcl_nccl_sys::plugin::Plugin;
 use oxcl_schedule::{Fabric, Pattern, Topology, keeps_order, ranking};
 
@@ -20,6 +20,9 @@ use crate::{Candidate, Choice, Explanation, Query, Reasons, Rule, Table, Tuner};
 fn low_latency_bytes(kind: CallKind) -> usize {
     if matches!(kind, CallKind::Reduce | CallKind::Gather | CallKind::Scatter) { 256 } else { 64 }
 }
+
+/// Past this many bytes, a setting that asks for `ll` draws a warning. It ends a [`size_class`].
+const TOO_LARGE_FOR_LOW_LATENCY: usize = 64 << 10;
 
 /// The cost model tells sizes apart only by their power of two, so that few choices need remembering.
 #[inline]
@@ -203,6 +206,18 @@ impl Policy {
             predicted_us = exact.map_or(predicted_us, |it| it.1);
         }
         let (backend, backend_reason) = self.backend(query, needs_native);
+        // In NCCL, `ll128` suits large calls, so files and variables that were written for it ask for that.
+        let crawls = protocol == Protocol::LowLatency && query.bytes > TOO_LARGE_FOR_LOW_LATENCY;
+        let on_shared_memory = backend == Some(Backend::Native) && site.shared_memory && !query.device;
+        if let Some(source) = draft.reasons[1].as_ref().or(draft.lists[1].as_ref())
+            && crawls
+            && on_shared_memory
+            && given.protocol.is_none()
+        {
+            warn_once(format!(
+                "{source} has large calls run by ll, which ll128 means here too; simple is faster"
+            ));
+        }
         let mut reason = |part: usize, default: &str| {
             let within = draft.lists.get(part).and_then(Option::as_ref);
             let default =

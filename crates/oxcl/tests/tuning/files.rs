@@ -106,6 +106,22 @@ pub fn register(suite: &mut Suite) {
             );
         }
     });
+    suite.scenario("sum_of", |bytes| {
+        oxcl::trace::print_log();
+        let comm = Communicator::from_env().unwrap();
+        assert_eq!(sum(&comm, bytes.parse().unwrap()).protocol, Protocol::LowLatency);
+    });
+    suite.test("ll128_on_a_large_call_draws_a_warning", || {
+        let rows = file("ll128", "allreduce,0,-1,auto,ll128,-1,-1,-1");
+        for (variable, value, source) in
+            [("OXCL_TUNER_FILE", &*rows, "conf:1"), ("NCCL_PROTO", "LL128", "NCCL_PROTO=LL128")]
+        {
+            let said =
+                |bytes: usize| Job::new("sum_of", 2).argument(bytes).env(variable, value).run().remove(0);
+            assert!(said(100_000).contains(&format!("{source} has large calls run by ll")));
+            assert!(!said(1000).contains("large calls"));
+        }
+    });
     suite.scenario("disagreement", disagreement);
     suite.test("ranks_whose_files_differ_get_an_error", || {
         let path = |name| file(&format!("differ-{name}"), &format!("allreduce,0,1K,{name},ll,-1,-1,-1"));
