@@ -12,12 +12,22 @@ const METRICS: &str = "text/plain; version=0.0.4; charset=utf-8";
 const JSON: &str = "application/json";
 
 /// Reads one request, which came to the address `own`, and returns the bytes to send back.
-pub fn answer(input: &mut impl BufRead, site: &Site, own: IpAddr) -> io::Result<Vec<u8>> {
+/// `on_loopback` is whether the port listens only there.
+pub fn answer(input: &mut impl BufRead, site: &Site, own: IpAddr, on_loopback: bool) -> io::Result<Vec<u8>> {
     let mut head = Vec::new();
     while input.read_until(b'\n', &mut head)? > 0 && !head.ends_with(b"\n\r\n") && !head.ends_with(b"\n\n") {}
     let mut headers = [httparse::EMPTY_HEADER; 64];
     let mut request = httparse::Request::new(&mut headers);
     let (status, kind, body) = match request.parse(&head) {
+        Ok(httparse::Status::Complete(_))
+            if on_loopback && site.token.is_none() && names_a_domain(&request) =>
+        {
+            (
+                "403 Forbidden",
+                TEXT,
+                "this port is on loopback: ask for it as localhost or by its address\n".to_owned(),
+            )
+        }
         Ok(httparse::Status::Complete(_)) => page(&request, site, own),
         Ok(httparse::Status::Partial) | Err(httparse::Error::TooManyHeaders) => {
             ("431 Request Header Fields Too Large", TEXT, "the request is too long\n".to_owned())
@@ -37,9 +47,20 @@ pub fn answer(input: &mut impl BufRead, site: &Site, own: IpAddr) -> io::Result<
     Ok((head + &body).into_bytes())
 }
 
+fn header<'a>(request: &httparse::Request<'_, 'a>, name: &str) -> Option<&'a [u8]> {
+    request.headers.iter().find(|header| header.name.eq_ignore_ascii_case(name)).map(|header| header.value)
+}
+
+/// A web page can make its own domain resolve to loopback, and then read the port through a browser on this host.
+fn names_a_domain(request: &httparse::Request) -> bool {
+    let host = String::from_utf8_lossy(header(request, "host").unwrap_or_default()).to_ascii_lowercase();
+    let name = host.split(':').next().unwrap_or_default();
+    name.contains('.') && name.parse::<IpAddr>().is_err() && !name.ends_with(".localhost")
+}
+
 fn page(request: &httparse::Request, site: &Site, own: IpAddr) -> (&'static str, &'static str, String) {
-    let header = request.headers.iter().find(|header| header.name.eq_ignore_ascii_case("authorization"));
-    let token = header.and_then(|header| str::from_utf8(header.value).ok()?.split_once(' '));
+    let token =
+        header(request, "authorization").and_then(|value| str::from_utf8(value).ok()?.split_once(' '));
     let token =
         token.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer")).map(|(_, token)| token.trim());
     match request.path.and_then(|path| path.split('?').next()) {

@@ -125,6 +125,7 @@ fn admit(listener: &TcpListener, site: &Arc<Site>, limits: Limits, stopping: &At
         _ = connection.upgrade().map(|connection| connection.socket.shutdown(Shutdown::Both));
         oxcl_core::join(thread);
     };
+    let on_loopback = listener.local_addr().is_ok_and(|address| address.ip().to_canonical().is_loopback());
     for socket in listener.incoming().take_while(|_| !stopping.load(Relaxed)) {
         let Ok(socket) = socket.map(Private::new) else {
             // Most likely the process is out of descriptors, and the caller stays in the queue.
@@ -140,7 +141,7 @@ fn admit(listener: &TcpListener, site: &Arc<Site>, limits: Limits, stopping: &At
             (Arc::new(Connection { socket, answered: Instant::now().into() }), site.clone());
         let weak = Arc::downgrade(&connection);
         let thread = oxcl_core::spawn("oxcl-answer", move || {
-            if let Err(error) = converse(&connection, &site, limits) {
+            if let Err(error) = converse(&connection, &site, limits, on_loopback) {
                 oxcl_core::debug!("dropped a client of OXCL_SERVE: {error}");
             }
         });
@@ -149,7 +150,7 @@ fn admit(listener: &TcpListener, site: &Arc<Site>, limits: Limits, stopping: &At
     open.into_iter().for_each(hang_up);
 }
 
-fn converse(connection: &Connection, site: &Site, limits: Limits) -> io::Result<()> {
+fn converse(connection: &Connection, site: &Site, limits: Limits, on_loopback: bool) -> io::Result<()> {
     let socket = &*connection.socket;
     socket.set_nodelay(true)?;
     let mut input = BufReader::new(Timed::new(socket, limits.time));
@@ -163,7 +164,7 @@ fn converse(connection: &Connection, site: &Site, limits: Limits) -> io::Result<
         *input.get_mut() = Timed::new(socket, limits.time);
         let mut request = input.by_ref().take(limits.request_bytes as u64);
         let (answer, go_on) = match first {
-            b'A'..=b'Z' => (http::answer(&mut request, site, socket.local_addr()?.ip())?, false),
+            b'A'..=b'Z' => (http::answer(&mut request, site, socket.local_addr()?.ip(), on_loopback)?, false),
             _ => service::answer(&mut request, first == 0, site)?,
         };
         Timed::new(socket, limits.time).write_all(&answer)?;

@@ -75,6 +75,17 @@ fn pages_are_served_and_names_stay_text() {
 }
 
 #[test]
+fn a_port_on_loopback_answers_to_no_domain() {
+    let server = serve(None, lasting());
+    let code = |host: &str| {
+        exchange(&server, format!("GET /dump HTTP/1.1\r\nHost: {host}\r\n\r\n").as_bytes())[9..12].to_owned()
+    };
+    let own = ["localhost:9001", "127.0.0.1:9001", "[::1]:9001", "node-0", "job.LOCALHOST"];
+    assert_eq!(own.map(code), ["200"; 5]);
+    assert_eq!(["site.example:9001", "127.0.0.1.example", "localhost.example."].map(code), ["403"; 3]);
+}
+
+#[test]
 fn a_secret_shuts_out_clients_without_its_token() {
     let server = serve(Some("key"), lasting());
     let pid = |secret: Option<&str>| {
