@@ -7,5 +7,7 @@ fn main() {
         println!("cargo::rustc-link-arg=-Wl,-soname,libnccl.so.2");
         // Its threads outlive the calls that start them, so `dlclose` must leave the code in place.
         println!("cargo::rustc-link-arg=-Wl,-z,nodelete");
+        // A `pnccl` twin must reach our function, even where a tool has defined another of that name.
+        println!("cargo::rustc-link-arg=-Wl,-Bsymbolic");
     }
 }

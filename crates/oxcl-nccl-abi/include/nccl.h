@@ -408,6 +408,55 @@ ncclResult_t ncclWinWaitValue(size_t slot, uint64_t value, ncclCmpOp_t cmpOp, nc
 /* Waits until the earlier puts to `peer` have arrived there. */
 ncclResult_t ncclWinFlush(int peer, ncclWin_t win, cudaStream_t stream);
 
+/* -------------------------------------------------------------------------------------------------------------- */
+/* A second name for each of NCCL's own functions
+ *
+ * A tool that defines one of those itself, to watch a program, reaches the library by this name. */
+
+__typeof__(ncclGetVersion) pncclGetVersion;
+__typeof__(ncclGetErrorString) pncclGetErrorString;
+__typeof__(ncclGetLastError) pncclGetLastError;
+__typeof__(ncclResetDebugInit) pncclResetDebugInit;
+__typeof__(ncclGetUniqueId) pncclGetUniqueId;
+__typeof__(ncclCommInitRank) pncclCommInitRank;
+__typeof__(ncclCommInitRankConfig) pncclCommInitRankConfig;
+__typeof__(ncclCommInitRankScalable) pncclCommInitRankScalable;
+__typeof__(ncclCommInitAll) pncclCommInitAll;
+__typeof__(ncclCommSplit) pncclCommSplit;
+__typeof__(ncclCommShrink) pncclCommShrink;
+__typeof__(ncclCommFinalize) pncclCommFinalize;
+__typeof__(ncclCommDestroy) pncclCommDestroy;
+__typeof__(ncclCommAbort) pncclCommAbort;
+__typeof__(ncclCommRevoke) pncclCommRevoke;
+__typeof__(ncclCommGetAsyncError) pncclCommGetAsyncError;
+__typeof__(ncclCommCount) pncclCommCount;
+__typeof__(ncclCommUserRank) pncclCommUserRank;
+__typeof__(ncclCommCuDevice) pncclCommCuDevice;
+__typeof__(ncclRedOpCreatePreMulSum) pncclRedOpCreatePreMulSum;
+__typeof__(ncclRedOpDestroy) pncclRedOpDestroy;
+__typeof__(ncclAllReduce) pncclAllReduce;
+__typeof__(ncclReduce) pncclReduce;
+__typeof__(ncclReduceScatter) pncclReduceScatter;
+__typeof__(ncclBroadcast) pncclBroadcast;
+__typeof__(ncclBcast) pncclBcast;
+__typeof__(ncclAllGather) pncclAllGather;
+__typeof__(ncclAlltoAll) pncclAlltoAll;
+__typeof__(ncclGather) pncclGather;
+__typeof__(ncclScatter) pncclScatter;
+__typeof__(ncclSend) pncclSend;
+__typeof__(ncclRecv) pncclRecv;
+__typeof__(ncclGroupStart) pncclGroupStart;
+__typeof__(ncclGroupEnd) pncclGroupEnd;
+__typeof__(ncclGroupSimulateEnd) pncclGroupSimulateEnd;
+__typeof__(ncclMemAlloc) pncclMemAlloc;
+__typeof__(ncclMemFree) pncclMemFree;
+__typeof__(ncclCommRegister) pncclCommRegister;
+__typeof__(ncclCommDeregister) pncclCommDeregister;
+__typeof__(ncclCommWindowRegister) pncclCommWindowRegister;
+__typeof__(ncclCommWindowDeregister) pncclCommWindowDeregister;
+__typeof__(ncclDevCommCreate) pncclDevCommCreate;
+__typeof__(ncclDevCommDestroy) pncclDevCommDestroy;
+
 #ifdef __cplusplus
 }
 #endif

@@ -7,4 +7,5 @@ mod extensions;
 mod general;
 mod groups;
 mod memory;
+mod twins;
 mod windows;

@@ -63,11 +63,15 @@ fn declare(signature: &str) -> (&str, String) {
 
 /// The header, and the functions that it declares.
 fn generate(package: &Path) -> (String, BTreeSet<String>) {
-    let (mut functions, mut names) = (String::new(), BTreeSet::new());
+    let (mut functions, mut names, mut twins) = (String::new(), BTreeSet::new(), Vec::new());
+    let read = |file: &str| std::fs::read_to_string(package.join(format!("src/exports/{file}.rs"))).unwrap();
+    let title = |source: &str| {
+        let lines: Vec<_> = source.lines().map_while(|line| line.strip_prefix("//!")).collect();
+        format!("\n/* {} */\n{}", "-".repeat(WIDTH - 6), comment(&lines))
+    };
     for section in SECTIONS {
-        let source = std::fs::read_to_string(package.join(format!("src/exports/{section}.rs"))).unwrap();
-        let title: Vec<_> = source.lines().map_while(|line| line.strip_prefix("//!")).collect();
-        write!(functions, "\n/* {} */\n{}", "-".repeat(WIDTH - 6), comment(&title)).unwrap();
+        let source = read(section);
+        functions += &title(&source);
         for (at, _) in source.match_indices("#[unsafe(no_mangle)]") {
             let mut doc: Vec<_> =
                 source[..at].lines().rev().map_while(|line| line.strip_prefix("///")).collect();
@@ -75,7 +79,15 @@ fn generate(package: &Path) -> (String, BTreeSet<String>) {
             let (name, text) = declare(source[at..].split_once("fn ").unwrap().1.split_once('{').unwrap().0);
             write!(functions, "\n{}{text}", comment(&doc)).unwrap();
             names.insert(name.to_owned());
+            if name.starts_with("nccl") && !source.starts_with("//! Extensions") {
+                twins.push(name.to_owned());
+            }
         }
+    }
+    functions += &(title(&read("twins")) + "\n");
+    for name in twins {
+        writeln!(functions, "__typeof__({name}) p{name};").unwrap();
+        names.insert(format!("p{name}"));
     }
     let values = |name: fn(i32) -> Option<&'static str>| {
         let lines = (0..).map_while(|code| Some(format!("  {} = {code},", name(code)?)));

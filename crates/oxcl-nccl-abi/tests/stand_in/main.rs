@@ -99,6 +99,16 @@ fn the_example_in_the_manual_runs() {
 }
 
 #[test]
+fn a_tool_reaches_the_library_by_the_twins() {
+    fs::write(BUILT.join("tool.c"), include_str!("c/tool.c")).unwrap();
+    let flags = ["tool.c", "-o", "tool", "-rdynamic", "-I.", "-L..", "-lnccl"];
+    output(Command::new("cc").current_dir(&*BUILT).args(flags));
+    let mut tool = Command::new(BUILT.join("tool"));
+    tool.env_clear().env("CUDA_VISIBLE_DEVICES", "").env("LD_PRELOAD", library());
+    assert_eq!(output(&mut tool), "2 calls, sum 3\n");
+}
+
+#[test]
 fn nccl_can_be_kept_from_calling_the_stand_in() {
     let open = |path: &Path, flags| {
         let path = CString::new(path.to_str().unwrap()).unwrap();
