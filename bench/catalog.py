@@ -5,7 +5,7 @@ from functools import partial
 
 from bench import entrants, markdown, pytorch
 from bench.comparisons import Comparison, Ratio
-from bench.entrants import FLOOR, GLOO, OXCL, Options
+from bench.entrants import FLOOR, GLOO, OXCL, PLAIN_GLOO, Options
 from bench.peers import MPICH, OPEN_MPI
 from bench.programs import Job
 from bench.results import Contest
@@ -16,6 +16,7 @@ MPIS = (OPEN_MPI.name, MPICH.name)
 OVER_MPI = Ratio("Better MPI / oxcl", MPIS, [OXCL])
 OVER_OPEN_MPI = Ratio("Open MPI / oxcl", [OPEN_MPI.name], [OXCL])
 OVER_GLOO = Ratio("Gloo / oxcl", [GLOO], [OXCL])
+OVER_PLAIN_GLOO = Ratio("Untuned Gloo / oxcl", [PLAIN_GLOO], [OXCL])
 OVER_FLOOR = Ratio("oxcl / bare loop", [OXCL], [FLOOR])
 
 Peer = Callable[[Job, Sequence[int]], list[Entrant]]
@@ -88,7 +89,7 @@ TCP = Comparison(
     "tcp",
     "All-reduce over TCP",
     partial(race, Job("all-reduce", 2, "tcp"), [ENTER_OPEN_MPI, entrants.gloo], True),
-    [OVER_OPEN_MPI, OVER_GLOO, OVER_FLOOR],
+    [OVER_OPEN_MPI, OVER_GLOO, OVER_PLAIN_GLOO, OVER_FLOOR],
     [ahead(1.3, "Open MPI", [OPEN_MPI.name]), ahead(3, GLOO, [GLOO])],
 )
 HALVES = ("bf16", "f16")
@@ -109,7 +110,9 @@ TYPES = Comparison(
 def in_pytorch(ranks: int, *targets: Target) -> Comparison:
     """Compare the two backends under `dist.all_reduce`."""
     measure, goals = partial(pytorch.race, ranks), [ahead(15, GLOO, [GLOO]), *targets]
-    return Comparison(f"pytorch-{ranks}", f"PyTorch, {ranks} ranks", measure, [OVER_GLOO], goals)
+    return Comparison(
+        f"pytorch-{ranks}", f"PyTorch, {ranks} ranks", measure, [OVER_GLOO, OVER_PLAIN_GLOO], goals
+    )
 
 
 def within_us(bound: float, size: int, row: str = OXCL) -> Target:

@@ -15,6 +15,8 @@ from bench.rounds import KIB, MIB, Entrant, plan, repeats, timed
 from bench.trials import DEFAULT, tuned
 
 OXCL, BASELINE, FLOOR, GLOO = "oxcl", "Baseline", "Bare loop", "Gloo"
+# Targets count Gloo at its best, but most of its users never change how it is scheduled.
+PLAIN_GLOO = "Gloo, untuned"
 
 
 @dataclass(frozen=True)
@@ -80,7 +82,11 @@ def gloo(job: Job, sizes: Sequence[int]) -> list[Entrant]:
     timers = {way: partial(time_gloo, way, job) for way in (DEFAULT, "batch scheduling", "unpinned")}
     small = [size for size in sizes if size <= 64 * KIB]
     polling = [timed(f"{GLOO}: polling", partial(time_gloo, "polling", job), small)] if small else []
-    return tuned(GLOO, list(timers), job, timers, sizes) + polling
+    return [
+        *tuned(GLOO, list(timers), job, timers, sizes),
+        *polling,
+        timed(PLAIN_GLOO, timers[DEFAULT], sizes),
+    ]
 
 
 def floor_ways(job: Job) -> tuple[str, dict[str, range]]:

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
-from bench.entrants import GLOO, OXCL, Options
+from bench.entrants import GLOO, OXCL, PLAIN_GLOO, Options
 from bench.programs import ROOT, TIMEOUT_S, BenchError, Job
 from bench.results import Contest
 from bench.rounds import KIB, MIB, SIZES, hold, timed
@@ -95,6 +95,8 @@ def race(count: int, options: Options) -> Contest:
             timers = {setting: partial(ranks.time, "gloo", setting, 1) for setting in GLOO_SETTINGS}
             identity = (SCRIPT.name, GLOO_SETTINGS)
             field += tuned(GLOO, identity, Job("all-reduce", count, "tcp"), timers, sizes)
+            field.append(timed(PLAIN_GLOO, timers[DEFAULT], sizes))
+        field.append(timed(IDLE, partial(ranks.time, "idle", DEFAULT, 1), sizes))
         if count == 2:
             for name, backend in [(OXCL, "oxcl"), (IDLE, "idle")]:
                 field.append(timed(name + BACK_TO_BACK, partial(ranks.time, backend, DEFAULT, 200), [8]))
