@@ -10,7 +10,7 @@ use super::format::{Format, Plain};
 use super::packed::{Packed, Pair};
 use super::table::Finish;
 use super::vector::{Bits, Float};
-use crate::copy::{AHEAD, LINE, Swap, prefetch};
+use crate::copy::{LINE, Swap, prefetch_to_write};
 
 pub(super) trait Op {
     unsafe fn apply<V: Float>(a: V, b: V) -> V;
@@ -92,36 +92,49 @@ pub(super) unsafe fn sum_lines<V: Float, F: Format<V>>(
     // SAFETY: the caller has the features of `V`, and every buffer is as long as the message.
     unsafe {
         match divisor {
-            1 => sum_lines_over::<V, F>(swap, own, out, None),
-            _ => sum_lines_over::<V, F>(swap, own, out, Some(V::splat(divisor))),
+            1 if swap.next == Some(out.cast_const()) => {
+                sum_lines_as::<V, F>(Swap { next: None, ..swap }, own, out, None, true)
+            }
+            1 => sum_lines_as::<V, F>(swap, own, out, None, false),
+            _ => sum_lines_as::<V, F>(swap, own, out, Some(V::splat(divisor)), false),
         }
     }
 }
 
+/// With `echoes`, the sum also replaces the message.
 #[inline(always)]
-unsafe fn sum_lines_over<V: Float, F: Format<V>>(
+unsafe fn sum_lines_as<V: Float, F: Format<V>>(
     swap: Swap,
     own: *const u8,
     out: *mut u8,
     divisor: Option<V>,
+    echoes: bool,
 ) {
     // SAFETY: the caller's promise.
     unsafe {
         swap.walk(
             swap.len / LINE * LINE,
             #[inline(always)]
-            |line| {
-                prefetch(own.wrapping_add(line + AHEAD));
-                for part in 0..LINE / (V::LANES * F::SIZE) {
-                    let at = line + part * V::LANES * F::SIZE;
-                    let mut sum = V::add(F::load(swap.slot.add(at)), F::load(own.add(at)));
-                    if let Some(divisor) = divisor {
-                        sum = V::div(sum, divisor);
-                    }
-                    F::store(out.add(at), V::canonical(sum));
-                }
+            |block, ahead| {
+                block.lines_from(
+                    own,
+                    #[inline(always)]
+                    |line| {
+                        prefetch_to_write(ahead.wrapping_add(line));
+                        for part in 0..LINE / (V::LANES * F::SIZE) {
+                            let at = line + part * V::LANES * F::SIZE;
+                            let mut sum = V::add(F::load(swap.slot.add(at)), F::load(own.add(at)));
+                            if let Some(divisor) = divisor {
+                                sum = V::div(sum, divisor);
+                            }
+                            F::store_sum(out.add(at), sum);
+                            if echoes {
+                                F::store_sum(swap.slot.add(at), sum);
+                            }
+                        }
+                    },
+                );
             },
-            drop,
         );
     }
 }

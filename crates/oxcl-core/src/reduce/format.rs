@@ -12,6 +12,16 @@ pub(super) trait Format<V> {
     unsafe fn load(from: *const u8) -> V;
     /// NaNs must be canonical.
     unsafe fn store(to: *mut u8, value: V);
+
+    /// Stores what an addition made of values of this type. Any NaN is quiet, but need not be canonical.
+    #[inline(always)]
+    unsafe fn store_sum(to: *mut u8, value: V)
+    where
+        V: Float,
+    {
+        // SAFETY: the caller's promise.
+        unsafe { Self::store(to, V::canonical(value)) }
+    }
 }
 
 /// The accumulator itself.

@@ -7,7 +7,7 @@ use super::vector::{Bits, Float, methods};
 
 /// The two registers that one register of 16-bit floats widens to.
 #[derive(Clone, Copy)]
-pub(super) struct Pair<V>(V, V);
+pub(super) struct Pair<V>(pub V, pub V);
 
 impl<V: Bits> Float for Pair<V> {
     type Lane = V::Lane;
@@ -47,6 +47,7 @@ impl<V: Bits> Format<Pair<V>> for Packed<F16> {
             V::store_f16(to, value.0);
             V::store_f16(to.add(2 * V::LANES), value.1);
         }
+        fn store_sum(to: *mut u8, value: Pair<V>) { V::store_f16_sums(to, value.0, value.1) }
     }
 }
 
@@ -64,5 +65,6 @@ impl<V: Bits> Format<Pair<V>> for Packed<BF16> {
             let (even, odd) = (round_to_bf16(value.0), round_to_bf16(value.1));
             Plain::store(to, V::or(V::shift_right(even, 16), V::and(odd, V::bits(0xFFFF_0000))))
         }
+        fn store_sum(to: *mut u8, value: Pair<V>) { V::store_bf16_sums(to, value.0, value.1) }
     }
 }

@@ -2,7 +2,8 @@
 //!
 //! Every method is unsafe because it needs the CPU features of its type. Pointers need no alignment.
 
-use super::format::{self, HALF};
+use super::format::{self, BF16, F16, Format, HALF};
+use super::packed::{Packed, Pair};
 
 /// A register of `f32` or `f64` lanes.
 pub(super) trait Float: Copy {
@@ -60,6 +61,20 @@ pub(super) trait Bits: Float {
     unsafe fn store_f16(to: *mut u8, a: Self) {
         // SAFETY: the caller's promise.
         unsafe { Self::store_u16(to, format::narrow(a, HALF)) }
+    }
+
+    /// [`Format::store_sum`] for [`Packed`] `f16`. Some instruction sets do better once the lanes are narrow.
+    #[inline(always)]
+    unsafe fn store_f16_sums(to: *mut u8, first: Self, second: Self) {
+        // SAFETY: the caller's promise.
+        unsafe { Packed::<F16>::store(to, Pair::canonical(Pair(first, second))) }
+    }
+
+    /// The same for `bf16`.
+    #[inline(always)]
+    unsafe fn store_bf16_sums(to: *mut u8, even: Self, odd: Self) {
+        // SAFETY: the caller's promise.
+        unsafe { Packed::<BF16>::store(to, Pair::canonical(Pair(even, odd))) }
     }
 }
 

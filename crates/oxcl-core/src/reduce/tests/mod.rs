@@ -134,7 +134,7 @@ fn every_swap(set: &'static InstructionSet) {
             .into_iter()
             .flat_map(|op| (0..16).map(move |shape| (op, shape)))
         {
-            let count = rng.usize(..if op == OpKind::Sum { 1200 } else { 150 });
+            let count = rng.usize(..if op == OpKind::Sum { 5000 / dtype.size() } else { 150 });
             let mut buffers = [(); 4].map(|()| Buffer::random(dtype, count, &mut rng));
             let (slot, refills, out) = (shape & 1, shape & 2 > 0, if shape & 4 > 0 { 3 } else { !shape & 1 });
             let expected = Case::finished(dtype, op, 2).expected(&buffers[..2]);
@@ -161,6 +161,16 @@ fn every_conversion(set: &'static InstructionSet) {
         let nudged = Buffer::new(dtype, codes.clone().map(|code| code ^ (code % 7) << 6));
         Case::finished(dtype, OpKind::Sum, 2).check(set, &[all[0].clone(), nudged], 0);
         Case { finish: false, ..keep }.check(set, &all, 0);
+        for shift in [0, 6, 7, 10] {
+            let mut pair =
+                [all[0].clone(), Buffer::new(dtype, codes.clone().map(|code| code ^ (code % 7) << shift))];
+            let expected = Case::finished(dtype, OpKind::Sum, 2).expected(&pair);
+            let [slot, own] = pair.each_mut().map(Buffer::data);
+            let swap = Swap { slot, len: codes.clone().count() * dtype.size(), next: None };
+            // SAFETY: both buffers hold every code.
+            unsafe { Reducer::on(set, dtype, OpKind::Sum, 2).swap(swap, own, own) };
+            assert!(pair[1].codes() == expected, "{dtype}");
+        }
 
         let near_tie = |code: Code| {
             let value = |code| reference::decode(dtype, code);

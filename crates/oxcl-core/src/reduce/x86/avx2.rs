@@ -48,10 +48,28 @@ impl Bits for __m256 {
         fn store_f16(to: *mut u8, a: Self) {
             _mm_storeu_si128(to.cast(), _mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(a))
         }
+        fn store_f16_sums(to: *mut u8, first: Self, second: Self) {
+            let low = _mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(first);
+            let high = _mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(second);
+            store_halves(to, _mm256_set_m128i(high, low), 0x7E00)
+        }
+        fn store_bf16_sums(to: *mut u8, even: Self, odd: Self) {
+            let kept = _mm256_blend_epi16::<0xAA>(_mm256_srli_epi32::<16>(int(even)), int(odd));
+            let dropped = _mm256_blend_epi16::<0xAA>(int(even), _mm256_slli_epi32::<16>(int(odd)));
+            // One less under an even value, so that a tie leaves it. A NaN drops only zeros.
+            let biased = _mm256_subs_epu16(dropped, _mm256_andnot_si256(kept, _mm256_set1_epi16(1)));
+            store_halves(to, _mm256_add_epi16(kept, _mm256_srli_epi16::<15>(biased)), 0x7FC0)
+        }
     }
 }
 
 methods! {
+    // A quiet NaN has every bit that the canonical one has. This takes no branch, which costs more on Zen.
+    fn store_halves(to: *mut u8, halves: __m256i, nan: i16) {
+        let nan = _mm256_set1_epi16(nan);
+        let is_nan = _mm256_cmpeq_epi16(_mm256_and_si256(halves, nan), nan);
+        _mm256_storeu_si256(to.cast(), _mm256_blendv_epi8(halves, nan, is_nan))
+    }
     fn pack(a: __m256) -> __m128i {
         _mm_packus_epi32(_mm256_castsi256_si128(int(a)), _mm256_extracti128_si256::<1>(int(a)))
     }

@@ -2,14 +2,14 @@
 
 #![allow(unsafe_code)]
 
-use std::ops::Range;
+mod blocks;
+
+use self::blocks::{AHEAD, copy_line};
+pub(crate) use self::blocks::{Block, LINE};
+pub use self::blocks::{prefetch, prefetch_to_write};
 
 /// Below this, the C library copies with vector loops instead of the processor's string instruction.
 const PIECE: usize = 2048;
-pub(crate) const LINE: usize = 64;
-/// How far ahead of a pass its lines are fetched. The processor's own guesses stop at each page's end.
-pub(crate) const AHEAD: usize = 1536;
-const BLOCK: usize = 512;
 
 /// Copies `len` bytes, at the same speed wherever they lie.
 ///
@@ -31,28 +31,6 @@ pub unsafe fn copy_bytes(from: *const u8, to: *mut u8, len: usize) {
     }
 }
 
-/// Starts to fetch the cache line at `address`, which need not be valid.
-#[inline(always)]
-pub fn prefetch(address: *const u8) {
-    #[cfg(target_arch = "x86_64")]
-    // SAFETY: a prefetch changes no memory and cannot fault.
-    unsafe {
-        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(address.cast());
-    }
-    let _ = address;
-}
-
-/// As [`prefetch`], and takes the line from any other core that has it.
-#[inline(always)]
-pub fn prefetch_to_write(address: *const u8) {
-    #[cfg(target_arch = "x86_64")]
-    // SAFETY: as for `prefetch`. Processors that lack this one treat it as a no-op.
-    unsafe {
-        std::arch::asm!("prefetchw [{}]", in(reg) address, options(nostack, readonly, preserves_flags));
-    }
-    let _ = address;
-}
-
 /// A received message in a buffer that will carry the reader's next one.
 ///
 /// Reading it and writing the next in one pass moves each cache line between cores once, and lets that overlap
@@ -68,33 +46,25 @@ pub struct Swap {
 }
 
 impl Swap {
-    /// Runs `read` for each line of the first `len` bytes, and refills them. It goes block by block, and `also`
-    /// follows each: line by line, loads would wait for stores that have the same offset in another page.
+    /// Has `read` take each block of the first `len` bytes, and refills it. It is also given the base of the
+    /// slot's lines to claim meanwhile. Were this line by line, loads would wait for stores at the same offset in another page.
     ///
     /// # Safety
     /// `len` is whole lines, within the slot and within `next`.
     #[inline(always)]
-    pub(crate) unsafe fn walk(&self, len: usize, read: impl Fn(usize), also: impl Fn(Range<usize>)) {
-        each_line(0..len.min(AHEAD), |at| prefetch_to_write(self.slot.wrapping_add(at)));
-        let mut start = 0;
-        while start < len {
-            let end = len.min(start + BLOCK);
-            let ahead = self.slot.wrapping_add(if start + AHEAD < len { AHEAD } else { 0 });
-            each_line(
-                start..end,
-                #[inline(always)]
-                |at| {
-                    prefetch_to_write(ahead.wrapping_add(at));
-                    read(at);
-                },
-            );
-            if let Some(next) = self.next {
-                // SAFETY: the caller's promise.
-                unsafe { copy_lines((next, self.slot), start..end, copy_line) };
-            }
-            also(start..end);
-            start = end;
-        }
+    pub(crate) unsafe fn walk(&self, len: usize, read: impl Fn(Block, *const u8)) {
+        (0..len.min(AHEAD)).step_by(LINE).for_each(|at| prefetch_to_write(self.slot.wrapping_add(at)));
+        Block::each(
+            len,
+            #[inline(always)]
+            |block| {
+                read(block, self.slot.wrapping_add(block.ahead_within()));
+                if let Some(next) = self.next {
+                    // SAFETY: the caller's promise.
+                    unsafe { block.copy(next, self.slot, copy_line) };
+                }
+            },
+        );
     }
 
     /// Refills all from `at` on.
@@ -149,34 +119,6 @@ unsafe fn by_lines(swap: Option<Swap>, first: Ends, second: Option<Ends>, len: u
     unsafe { walk(swap, first, second, len, copy_line) }
 }
 
-#[inline(always)]
-fn each_line(range: Range<usize>, visit: impl Fn(usize)) {
-    let mut at = range.start;
-    while at < range.end {
-        visit(at);
-        at += LINE;
-    }
-}
-
-#[inline(always)]
-unsafe fn copy_line(from: *const u8, to: *mut u8) {
-    // SAFETY: the caller's promise.
-    unsafe { from.copy_to_nonoverlapping(to, LINE) }
-}
-
-#[inline(always)]
-unsafe fn copy_lines((from, to): Ends, range: Range<usize>, store: unsafe fn(*const u8, *mut u8)) {
-    each_line(
-        range,
-        #[inline(always)]
-        |at| {
-            prefetch(from.wrapping_add(at + AHEAD));
-            // SAFETY: the caller's promise.
-            unsafe { store(from.add(at), to.add(at)) }
-        },
-    );
-}
-
 /// Makes one or two copies side by side. `store` copies a line to an aligned target.
 #[inline(always)]
 unsafe fn walk(
@@ -198,15 +140,24 @@ unsafe fn walk(
         let (first, second) = (start(first), second.map(start));
         let (from, to) = first.0;
         match swap {
-            None => copy_lines(first.0, 0..middle, store),
+            None => Block::each(
+                middle,
+                #[inline(always)]
+                |block| block.copy(from, to, store),
+            ),
             Some(swap) => swap.walk(
                 middle,
                 #[inline(always)]
-                |at| store(from.add(at), to.add(at)),
-                #[inline(always)]
-                |block| {
-                    if let Some((ends, _)) = second {
-                        copy_lines(ends, block, store);
+                |block, ahead| {
+                    block.lines(
+                        #[inline(always)]
+                        |at| {
+                            prefetch_to_write(ahead.wrapping_add(at));
+                            store(from.add(at), to.add(at));
+                        },
+                    );
+                    if let Some(((from, to), _)) = second {
+                        block.copy(from, to, store);
                     }
                 },
             ),
