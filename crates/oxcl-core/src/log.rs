@@ -4,6 +4,8 @@
 
 use std::sync::OnceLock;
 
+#[doc(hidden)]
+pub use tracing;
 use tracing::Dispatch;
 use tracing::dispatcher::{get_default, with_default};
 use tracing::subscriber::NoSubscriber;
@@ -26,29 +28,29 @@ pub fn with_subscriber<T>(emit: impl FnOnce() -> T) -> T {
 /// As `tracing::error!`.
 #[macro_export]
 macro_rules! error {
-    ($($event:tt)*) => { $crate::log::with_subscriber(|| tracing::error!($($event)*)) };
+    ($($event:tt)*) => { $crate::log::with_subscriber(|| $crate::log::tracing::error!($($event)*)) };
 }
 
 /// As `tracing::warn!`.
 #[macro_export]
 macro_rules! warn {
-    ($($event:tt)*) => { $crate::log::with_subscriber(|| tracing::warn!($($event)*)) };
+    ($($event:tt)*) => { $crate::log::with_subscriber(|| $crate::log::tracing::warn!($($event)*)) };
 }
 
 /// As `tracing::info!`.
 #[macro_export]
 macro_rules! info {
-    ($($event:tt)*) => { $crate::log::with_subscriber(|| tracing::info!($($event)*)) };
+    ($($event:tt)*) => { $crate::log::with_subscriber(|| $crate::log::tracing::info!($($event)*)) };
 }
 
 /// As `tracing::debug!`.
 #[macro_export]
 macro_rules! debug {
-    ($($event:tt)*) => { $crate::log::with_subscriber(|| tracing::debug!($($event)*)) };
+    ($($event:tt)*) => { $crate::log::with_subscriber(|| $crate::log::tracing::debug!($($event)*)) };
 }
 
 /// As `tracing::trace!`.
 #[macro_export]
 macro_rules! trace {
-    ($($event:tt)*) => { $crate::log::with_subscriber(|| tracing::trace!($($event)*)) };
+    ($($event:tt)*) => { $crate::log::with_subscriber(|| $crate::log::tracing::trace!($($event)*)) };
 }
