@@ -18,6 +18,7 @@ __all__ = [
     "StartupError",
     "UnavailableError",
     "Window",
+    "build_info",
     "hints",
     "trace",
     "training",
@@ -36,7 +37,7 @@ def _leave() -> None:
 if TYPE_CHECKING:
     from . import hints, trace, training, tuning
     from ._calls import Pending
-    from ._communicator import CallRecord, Communicator, unique_id
+    from ._communicator import CallRecord, Communicator, build_info, unique_id
     from ._window import Window
     from .errors import Error, FaultError, InvalidArgumentError, StartupError, UnavailableError
 

@@ -3,7 +3,8 @@
 import contextlib
 import json
 from collections.abc import Iterable, Mapping
-from typing import Any, Literal, NamedTuple, Self
+from dataclasses import dataclass
+from typing import Any, Literal, Self
 
 from . import _exit, _native
 from ._arrays import Arrays
@@ -15,7 +16,8 @@ from .errors import Error, InvalidArgumentError
 from .training import Training
 
 
-class CallRecord(NamedTuple):
+@dataclass(frozen=True)
+class CallRecord:
     """One call, as this rank made it. Times are those of `time.time`."""
 
     seq: int
@@ -30,6 +32,11 @@ class CallRecord(NamedTuple):
 def unique_id(*, loopback: bool = False) -> bytes:
     """128 bytes by which ranks can meet. This process hosts the meeting, on `loopback` alone if asked."""
     return _native.unique_id(loopback)
+
+
+def build_info() -> str:
+    """The release, the kind of build, and the instructions that it reduces with on this processor."""
+    return _native.build_info()
 
 
 class Communicator(Calls[int | None]):
@@ -106,6 +113,11 @@ class Communicator(Calls[int | None]):
     def local_rank(self) -> int:
         """The launcher's `LOCAL_RANK`, or else this process's place among the job's ranks on its host."""
         return self._core.local_rank
+
+    @property
+    def former_ranks(self) -> list[int] | None:
+        """For a communicator that `shrink` made, the number that each of its ranks had in the one before."""
+        return self._core.former_ranks
 
     @property
     def id(self) -> str:
@@ -203,7 +215,7 @@ class Communicator(Calls[int | None]):
         return dict(json.loads(_native.trace_of(self._core)))
 
     def bytes_sent(self) -> int:
-        """The payload that this rank has sent through the `native` backend so far."""
+        """The payload that this rank has sent through the `native` and `gloo` backends so far, in bytes."""
         return self._core.bytes_sent()
 
     def __enter__(self) -> Self:

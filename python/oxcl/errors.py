@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import Literal
 
+__all__ = ["Cause", "Error", "FaultError", "InvalidArgumentError", "StartupError", "UnavailableError"]
+
 Cause = Literal["dead", "silent", "late", "mismatch", "closed", "aborted", "broken"]
 
 
@@ -21,6 +23,8 @@ class UnavailableError(Error):
 class StartupError(Error):
     """The ranks could not form a communicator. `ranks` are those at fault, where they are known."""
 
+    ranks: list[int]
+
     def __init__(self, message: str, ranks: Sequence[int] = ()) -> None:
         super().__init__(message)
         self.ranks = list(ranks)
@@ -32,6 +36,11 @@ class FaultError(Error):
     `ranks` are at fault, in the way that `cause` says. `call` is the call that failed on this rank, and
     `context` the training context when it was made.
     """
+
+    cause: Cause
+    ranks: list[int]
+    call: str | None
+    context: str | None
 
     def __init__(
         self,

@@ -3,9 +3,9 @@
 A variable in the environment wins over these, and a communicator's own hints over both.
 """
 
-from ._tuning import Tuning, Value
+from ._tuning import Tuning
 
-__all__ = ["Value", "clear", "get", "reset", "set"]
+__all__ = ["clear", "get", "reset", "set"]
 
 _process = Tuning(None)
 set = _process.set_hint

@@ -1,13 +1,14 @@
 """What the program says about its training run. It is one per process, and appears in records and errors."""
 
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from . import _native
 
 __all__ = ["Training", "clear", "current", "set_field", "set_job", "set_step"]
 
 
-class Training(NamedTuple):
+@dataclass(frozen=True)
+class Training:
     """The training context at one moment."""
 
     job: str | None

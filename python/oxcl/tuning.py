@@ -10,7 +10,6 @@ __all__ = [
     "Explanation",
     "Tuning",
     "algorithms",
-    "build_info",
     "clear_overrides",
     "explain",
     "load_checkpoint",
@@ -41,8 +40,3 @@ def unload_file() -> None:
 def algorithms() -> list[str]:
     """Every algorithm of the `native` backend."""
     return _native.algorithms()
-
-
-def build_info() -> str:
-    """The release, the kind of build, and the instructions that it reduces with on this processor."""
-    return _native.build_info()

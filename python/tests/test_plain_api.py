@@ -171,14 +171,15 @@ def test_subgroups_records_and_the_training_context(comm):
     oxcl.training.set_job("gpt")
     oxcl.training.set_step(12)
     oxcl.training.set_field("epoch", 3)
-    assert oxcl.training.current() == ("gpt", 12, {"epoch": "3"})
+    training = oxcl.training.Training("gpt", 12, {"epoch": "3"})
+    assert oxcl.training.current() == training
     pair = comm.split(None if comm.rank == 1 else 0, key=-comm.rank)
     if comm.rank != 1:
         pair.all_gather(np.array([comm.rank]), order := np.zeros(2, int))
         assert order.tolist() == [2, 0] and pair.bytes_sent() == 8
         oxcl.training.clear()
         (record,) = pair.recent_calls()
-        assert (record.seq, record.kind, record.training) == (0, "all-gather", ("gpt", 12, {"epoch": "3"}))
+        assert (record.seq, record.kind, record.training) == (0, "all-gather", training)
         assert time.time() - 60 < record.enqueued <= record.started <= record.ended
     comm.barrier()
     assert (pair is None) == (comm.rank == 1)
@@ -203,7 +204,7 @@ def test_survivors_shrink_and_go_on(comm):
     assert (caught.value.cause, caught.value.ranks) == ("dead", [1])
     survivors = comm.shrink()
     survivors.all_gather(np.array([comm.rank]), members := np.zeros(2, int))
-    assert members.tolist() == [0, 2]
+    assert members.tolist() == survivors.former_ranks == [0, 2] and comm.former_ranks is None
     survivors.barrier()
     return survivors, survivors.shrink([survivors.rank])
 

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+from unittest import mock
 
 import pytest
 import torch
@@ -9,8 +10,6 @@ import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
 from torch.distributed import ReduceOp
 
-from oxcl.torch._group import _op
-from oxcl.torch._tensors import _reduces
 from ranks import torch_ranks
 
 SIZE = 3
@@ -299,7 +298,7 @@ def test_refused_arguments_change_nothing(rank):
         "one tensor for each process": lambda: dist.group.WORLD.allreduce(parts),
         "tag -1": lambda: dist.send(tensor, (rank + 1) % SIZE, tag=-1),
         "root 7 is out of range": lambda: dist.group.WORLD.broadcast(tensor, 7),
-        "sum is not defined for torch.int16": lambda: group.allreduce_coalesced([tensor, tensor.short()]),
+        "int16 elements can be moved": lambda: group.allreduce_coalesced([tensor, tensor.short()]),
         "but needs 12": lambda: group.reduce_scatter_tensor_coalesced([tensor] * 2, [shifted[1:], shifted]),
     }
     for text, refused in refusals.items():
@@ -323,7 +322,15 @@ def test_refused_arguments_change_nothing(rank):
     for dtype, op in itertools.product(FLOATS + INTEGERS + OTHERS, [*ops, dist._make_nccl_premul_sum(0.5)]):
         pair = [torch.zeros(2, dtype=dtype) for _ in range(2)]
         expected = accepts(group.allreduce, pair[:1], op)
-        assert _reduces(dtype, _op(op)) == accepts(group.allreduce_coalesced, pair, op) == expected, (
-            dtype,
-            op,
-        )
+        assert accepts(group.allreduce_coalesced, pair, op) == expected, (dtype, op)
+
+
+@torch_ranks(2)
+def test_only_a_plain_blocking_sum_takes_the_short_way(rank):
+    group, tensor = dist.group.WORLD, torch.ones(2)
+    with mock.patch.object(group, "_all_reduce", wraps=group._all_reduce) as long_way:
+        dist.all_reduce(tensor)
+        assert (tensor.tolist(), long_way.call_count) == ([2, 2], 0)
+        dist.all_reduce(tensor, ReduceOp.PRODUCT)
+        dist.all_reduce(tensor, async_op=True).wait()
+        assert (tensor.tolist(), long_way.call_count) == ([8, 8], 2)

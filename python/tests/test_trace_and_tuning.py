@@ -106,7 +106,7 @@ def test_a_resumed_job_chooses_alike(tmp_path):
         assert (oxcl.training.current().step, oxcl.hints.get("protocol")) == (41, "simple")
         assert algorithm_of(oxcl.Communicator(), 64) == "tree"
         assert "tree" in oxcl.tuning.algorithms()
-        assert oxcl.__version__ in oxcl.tuning.build_info()
+        assert oxcl.__version__ in oxcl.build_info()
 
     fork_ranks(1, before)
     fork_ranks(1, after)

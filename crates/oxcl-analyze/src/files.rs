@@ -2,7 +2,7 @@
 
 use std::io;
 use std::path::{Path, PathBuf};
-use std::time::{Duration, Instant, SystemTime};
+use std::time::{Duration, Instant};
 
 use oxcl_core::{Error, Result};
 use oxcl_trace::dump::{Dump, Reason, Status};
@@ -47,13 +47,7 @@ impl Input {
             Ok(list(folder, 1)?.into_iter().map(changed).collect())
         };
         let (mut seen, began) = (state()?, Instant::now());
-        // In a folder that others can write to, a link by this name must be replaced and not followed.
-        let fresh = folder.join(format!(".request-{}", std::process::id()));
-        io::Write::write_all(
-            &mut std::fs::File::create_new(&fresh)?,
-            format!("{:?}\n", SystemTime::now()).as_bytes(),
-        )?;
-        std::fs::rename(&fresh, folder.join("request")).inspect_err(|_| _ = std::fs::remove_file(&fresh))?;
+        oxcl_trace::files::request(folder)?;
         let mut any = false;
         while began.elapsed() < LONGEST_REFRESH {
             std::thread::sleep(QUIET);

@@ -6,7 +6,6 @@ mod analyze;
 mod bench;
 mod doctor;
 mod explain;
-mod log;
 mod os;
 mod run;
 mod simulate;
@@ -17,8 +16,7 @@ use std::ffi::OsString;
 use std::io;
 
 use clap::Parser;
-
-pub use self::log::install as print_warnings;
+use oxcl_trace::log;
 
 /// Collective communication between the processes of a job.
 #[derive(Parser)]
@@ -84,7 +82,7 @@ pub fn main_as(own_command: &[OsString], args: &[OsString]) -> u8 {
             return error.exit_code() as u8;
         }
     };
-    log::install();
+    log::print_log();
     let out = &mut io::stdout();
     let result = match command {
         Command::Run(run) => run.execute(),

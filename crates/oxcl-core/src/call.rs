@@ -167,6 +167,7 @@ impl Signature {
     pub const ANY_RANK: u32 = MAX_RANKS as u32;
 
     /// A call of `count` elements in host memory, with every other field at its plainest.
+    #[doc(hidden)]
     #[inline]
     pub const fn new(kind: CallKind, dtype: DataType, count: u64) -> Self {
         Self {

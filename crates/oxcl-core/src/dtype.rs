@@ -51,6 +51,7 @@ impl DataType {
     }
 
     /// The type that partial results are held in: `f32` for the narrow floats, else this type.
+    #[doc(hidden)]
     #[inline]
     pub const fn accumulator(self) -> Self {
         match self {
@@ -79,4 +80,4 @@ macro_rules! elements {
     )+};
 }
 elements!(i8 => I8, u8 => U8, i32 => I32, u32 => U32, i64 => I64, u64 => U64, f32 => F32, f64 => F64);
-elements!(half::f16 => F16, half::bf16 => BF16, float8::F8E4M3 => F8E4M3, float8::F8E5M2 => F8E5M2);
+elements!(half::f16 => F16, half::bf16 => BF16, crate::F8E4M3 => F8E4M3, crate::F8E5M2 => F8E5M2);

@@ -155,11 +155,20 @@ impl fmt::Display for Fault {
 
 /// The ranks that made one and the same call, in a [`Cause::Mismatch`].
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
 pub struct Side {
     /// The ranks, in order.
     pub ranks: Vec<usize>,
     /// Their call.
     pub call: Signature,
+}
+
+impl Side {
+    /// The side of `ranks`.
+    #[doc(hidden)]
+    pub fn new(ranks: Vec<usize>, call: Signature) -> Self {
+        Self { ranks, call }
+    }
 }
 
 /// Who is at fault for a failure between ranks, and how.

@@ -105,6 +105,7 @@ impl ReduceOp {
     }
 
     /// Refuses a type that this op does not apply to.
+    #[doc(hidden)]
     #[inline]
     pub fn check(self, dtype: DataType) -> Result<()> {
         match self {
@@ -136,6 +137,7 @@ impl OpKind {
     }
 
     /// Whether the order of the operands can change a result of this type.
+    #[doc(hidden)]
     pub const fn depends_on_order(self, dtype: DataType) -> bool {
         dtype.is_float() && !matches!(self, Self::Max | Self::Min)
     }

@@ -3,8 +3,8 @@
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::ptr::NonNull;
 
-use oxcl::together::Place;
-use oxcl::{F8E4M3, F8E5M2, RawBuffer, Scalar, bf16, f16};
+use oxcl::internal::Place;
+use oxcl::{RawBuffer, Scalar};
 use oxcl_nccl_sys::DataType;
 
 use crate::outcome::{Result, invalid};
@@ -68,17 +68,10 @@ pub fn data_type(code: DataType) -> Result<oxcl::DataType> {
 /// # Safety
 /// `value` points to a `dtype` in host memory.
 pub unsafe fn scalar(value: *const c_void, dtype: oxcl::DataType) -> Scalar {
-    macro_rules! read {
-        ($($name:ident: $ty:ty),+) => {
-            match dtype {
-                // SAFETY: the caller's promise.
-                $(oxcl::DataType::$name => unsafe { value.cast::<$ty>().read_unaligned() }.into(),)+
-                _ => unreachable!("every type has a code"),
-            }
-        };
-    }
-    read!(I8: i8, U8: u8, I32: i32, U32: u32, I64: i64, U64: u64, F16: f16, F32: f32, F64: f64, BF16: bf16,
-        F8E4M3: F8E4M3, F8E5M2: F8E5M2)
+    let mut bytes = [0; 8];
+    // SAFETY: the caller's promise, and no type is wider than `bytes`.
+    unsafe { bytes.as_mut_ptr().copy_from(value.cast(), dtype.size()) };
+    Scalar::from_bytes(dtype, bytes)
 }
 
 /// The buffers of one call: their type, and where they are.

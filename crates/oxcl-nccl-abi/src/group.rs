@@ -3,7 +3,7 @@
 use std::cell::{Cell, RefCell};
 use std::ffi::c_void;
 
-use oxcl::together::{Batch, Progress};
+use oxcl::internal::{Batch, Progress};
 use oxcl_nccl_sys::Status;
 
 use crate::arguments::Out;

@@ -1,4 +1,4 @@
-//! oxcl's C library: the ABI of NCCL 2.28, and some extensions. It only translates, to [`oxcl::together`].
+//! oxcl's C library: the ABI of NCCL 2.28, and some extensions. It only translates, to `oxcl::internal`.
 //!
 //! `include/nccl.h` is generated from the functions in `exports/`, with their doc comments.
 

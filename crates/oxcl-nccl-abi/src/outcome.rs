@@ -5,7 +5,7 @@ use std::ffi::{CString, c_char};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Mutex, Once};
 
-use oxcl::together::Progress;
+use oxcl::internal::Progress;
 use oxcl::{Cause, Error};
 use oxcl_core::lock;
 use oxcl_nccl_sys::Status;

@@ -5,7 +5,7 @@ use std::ffi::{c_int, c_void};
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, Mutex};
 
-use oxcl::together::{Member, Place};
+use oxcl::internal::{Member, Place};
 use oxcl::{Communicator, DataType, Memory, ReduceOp, Scalar};
 use oxcl_core::lock;
 use oxcl_cuda::{Device, placement};
@@ -84,10 +84,7 @@ impl Rank {
         }
         let (factor, address) = match *lock(&self.factors).get(&op.0).ok_or_else(|| unknown_op(op))? {
             Factor::Known(factor) => (factor, None),
-            Factor::At(address, dtype) => {
-                // SAFETY: no type is wider than that.
-                (unsafe { crate::arguments::scalar(std::ptr::from_ref(&0u64).cast(), dtype) }, Some(address))
-            }
+            Factor::At(address, dtype) => (Scalar::from_bytes(dtype, [0; 8]), Some(address)),
         };
         if factor.dtype() != dtype {
             return Err(invalid(format!(

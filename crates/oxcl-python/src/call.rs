@@ -4,9 +4,8 @@ use std::str::FromStr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use oxcl::{Algorithm, Backend, Call, OpKind, Parts, Protocol, ReduceOp, Result, UnknownName};
+use oxcl::{Algorithm, Backend, Call, Parts, Protocol, ReduceOp, Result, UnknownName};
 use pyo3::prelude::*;
-use pyo3::types::PyString;
 
 use crate::error::{OrRaise, invalid};
 use crate::gil;
@@ -94,17 +93,6 @@ pub enum AnyCall {
     Two(Call<(Held, Held)>),
 }
 
-fn reduce_op(op: &Bound<'_, PyAny>, region: &Region<'_>) -> PyResult<ReduceOp> {
-    let (kind, factor) = match op.cast::<PyString>() {
-        Ok(name) => match name.to_str()? {
-            "sum" => (OpKind::Sum, 1.0),
-            name => (named("op", name).or_raise(op.py())?, 1.0),
-        },
-        Err(_) => (OpKind::PreMulSum, op.extract()?),
-    };
-    region.element().op(kind, factor).or_raise(op.py())
-}
-
 impl Arguments<'_, '_> {
     /// The call, and whether it is likely to be brief. With `keep`, it holds the owners of its memory.
     #[inline]
@@ -116,7 +104,7 @@ impl Arguments<'_, '_> {
             (Some(data), None) | (None, Some(data)) => (data, None),
             (Some(input), Some(output)) => (input, Some(output)),
         };
-        let op = self.op.map_or(Ok(ReduceOp::Sum), |op| reduce_op(op, &input))?;
+        let op = self.op.map_or(Ok(ReduceOp::Sum), |op| input.element().named_op(op))?;
         let brief = input.is_small() && output.as_ref().is_none_or(Region::is_small);
         let call = match output {
             None if input.parts.is_some() => {

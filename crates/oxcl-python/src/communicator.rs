@@ -15,7 +15,7 @@ use crate::error::{OrRaise, invalid, raise};
 use crate::gil::{self, Kept};
 use crate::handle::Handle;
 use crate::process::{Training, spell};
-use crate::region::{Held, Region, SMALL};
+use crate::region::{Region, Span};
 use crate::store::PythonStore;
 
 /// How long a close waits if it may be for a message that nobody will send.
@@ -37,6 +37,8 @@ pub struct Communicator {
     local_rank: usize,
     #[pyo3(get)]
     id: String,
+    #[pyo3(get)]
+    former_ranks: Option<Vec<usize>>,
 }
 
 /// Waits a while for other threads to let go. They can take no new reference by now.
@@ -56,6 +58,7 @@ impl From<oxcl::Communicator> for Communicator {
         let (rank, world_size, local_rank) = (comm.rank(), comm.world_size(), comm.local_rank());
         Self {
             id: comm.id().to_string(),
+            former_ranks: comm.former_ranks().map(Vec::from),
             open: Mutex::new(Some(Arc::new(comm))),
             receives: Arc::default(),
             rank,
@@ -157,11 +160,10 @@ impl Communicator {
         element: &Element,
         options: Option<&Options>,
     ) -> PyResult<()> {
-        let (comm, data) = (self.open(py)?, Held::borrowed(address, count, element, Memory::Host));
-        let (brief, sum) =
-            (count <= SMALL / element.dtype.size(), element.op(OpKind::Sum, 1.0).or_raise(py)?);
-        let call = options.copied().unwrap_or_default().apply(Call::all_reduce(data, sum));
-        gil::enter(py, brief, move || comm.run(call))?.map(drop).or_raise(py)
+        let (comm, span) = (self.open(py)?, Span::new(address, count, element, Memory::Host));
+        let sum = Call::all_reduce(span.borrowed(), element.op(OpKind::Sum, 1.0).or_raise(py)?);
+        let call = options.copied().unwrap_or_default().apply(sum);
+        gil::enter(py, span.is_small(), move || comm.run(call))?.map(drop).or_raise(py)
     }
 
     /// Starts a call. One that is refused raises here.

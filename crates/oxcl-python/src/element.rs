@@ -2,8 +2,10 @@
 
 use oxcl::{DataType, OpKind, ReduceOp, Result, Scalar};
 use pyo3::prelude::*;
+use pyo3::types::PyString;
 
-use crate::error::invalid;
+use crate::call::named;
+use crate::error::{OrRaise, invalid};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Class {
@@ -38,9 +40,32 @@ impl Element {
         };
         Self { name, class, dtype, lanes: size / dtype.size() }
     }
+
+    /// Raises what a reduction of these elements by `op` would.
+    fn check_op(&self, op: &Bound<'_, PyAny>) -> PyResult<()> {
+        self.named_op(op)?.check(self.dtype).or_raise(op.py())
+    }
+
+    /// Whether these are integers or real floats that can be reduced.
+    #[getter]
+    fn is_number(&self) -> bool {
+        self.class == Class::Number
+    }
 }
 
 impl Element {
+    /// `op` is an op's name, or the factor of a pre-multiplied sum.
+    pub fn named_op(&self, op: &Bound<'_, PyAny>) -> PyResult<ReduceOp> {
+        let (kind, factor) = match op.cast::<PyString>() {
+            Ok(name) => match name.to_str()? {
+                "sum" => (OpKind::Sum, 1.0),
+                name => (named("op", name).or_raise(op.py())?, 1.0),
+            },
+            Err(_) => (OpKind::PreMulSum, op.extract()?),
+        };
+        self.op(kind, factor).or_raise(op.py())
+    }
+
     /// The op that does `kind` to these elements.
     #[inline]
     pub fn op(&self, kind: OpKind, factor: f64) -> Result<ReduceOp> {

@@ -26,9 +26,11 @@ mod _native {
         element::Element,
         export::{buffer_address, describe_dlpack},
         handle::{Finished, Handle},
-        process::{clear_training, current_training, main, set_field, set_job, set_step, unique_id},
+        process::{
+            build_info, clear_training, current_training, main, set_field, set_job, set_step, unique_id,
+        },
         trace::{count_communicators, dump_all, lookup, time_gpu_calls, trace_of, write_dump},
-        tuning::{Tuning, algorithms, build_info, unload_tuner_file},
+        tuning::{Tuning, algorithms, unload_tuner_file},
         window::Window,
     };
 
@@ -37,6 +39,6 @@ mod _native {
 
     #[pymodule_init]
     fn init() {
-        oxcl_cli::print_warnings();
+        oxcl::trace::print_log();
     }
 }

@@ -1,4 +1,4 @@
-//! What belongs to the process and to no one communicator: ids, the training context and the command.
+//! What belongs to the process and to no one communicator: the build, ids, the training context and the command.
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
@@ -7,6 +7,11 @@ use oxcl::{UniqueId, training};
 use pyo3::prelude::*;
 
 use crate::error::OrRaise;
+
+#[pyfunction]
+pub fn build_info() -> String {
+    oxcl::build_info()
+}
 
 #[pyfunction]
 pub fn unique_id(py: Python<'_>, loopback: bool) -> PyResult<Vec<u8>> {

@@ -16,16 +16,45 @@ use crate::error::{invalid, raise};
 use crate::gil::Kept;
 
 /// A call on up to this many bytes of host memory is likely to end within some microseconds.
-pub const SMALL: usize = 256 << 10;
+const SMALL: usize = 256 << 10;
+
+/// Where some elements lie.
+#[derive(Clone, Copy)]
+pub struct Span {
+    address: usize,
+    /// In lanes, as are a region's parts.
+    count: usize,
+    dtype: DataType,
+    memory: Memory,
+}
+
+impl Span {
+    #[inline]
+    pub fn new(address: usize, count: usize, element: &Element, memory: Memory) -> Self {
+        Self { address, count: count.saturating_mul(element.lanes), dtype: element.dtype, memory }
+    }
+
+    /// Whether a call on it is likely to end within some microseconds.
+    #[inline]
+    pub fn is_small(&self) -> bool {
+        self.memory == Memory::Host && self.count.saturating_mul(self.dtype.size()) <= SMALL
+    }
+
+    /// For a call that ends before its caller lets go of the owner.
+    #[inline]
+    pub fn borrowed(self) -> Held {
+        // SAFETY: the package vouches for the memory while its owner lives, and its documentation passes on the
+        // rule that nothing else uses the memory during the call.
+        let raw = unsafe { RawBuffer::new(self.address as *mut u8, self.count, self.dtype, self.memory) };
+        Held { raw, _owner: None, _count: None }
+    }
+}
 
 /// One side of a call.
 pub struct Region<'py> {
     object: Bound<'py, PyAny>,
-    address: usize,
-    /// In lanes, as are the parts.
-    count: usize,
+    span: Span,
     element: Bound<'py, Element>,
-    memory: Memory,
     pub parts: Option<Parts>,
 }
 
@@ -35,14 +64,11 @@ impl<'py> Region<'py> {
         let Ok(fields) = object.cast::<PyTuple>() else { return Self::spanning(object.cast()?) };
         let element = fields.get_item(3)?.cast_into::<Element>()?;
         let stream: Option<usize> = fields.get_borrowed_item(4)?.extract()?;
-        Ok(Self {
-            object: object.clone(),
-            address: fields.get_borrowed_item(1)?.extract()?,
-            count: fields.get_borrowed_item(2)?.extract::<usize>()?.saturating_mul(element.get().lanes),
-            element,
-            memory: stream.map_or(Memory::Host, |stream| Memory::Device { stream }),
-            parts: None,
-        })
+        let (address, count) =
+            (fields.get_borrowed_item(1)?.extract()?, fields.get_borrowed_item(2)?.extract()?);
+        let memory = stream.map_or(Memory::Host, |stream| Memory::Device { stream });
+        let span = Span::new(address, count, element.get(), memory);
+        Ok(Self { object: object.clone(), span, element, parts: None })
     }
 
     /// One buffer from the lowest region to the highest. A call touches nothing between its parts.
@@ -50,20 +76,20 @@ impl<'py> Region<'py> {
         let refuse = |message: &str| raise(list.py(), invalid(message));
         let all = list.iter().map(|region| Self::new(&region)).collect::<PyResult<Vec<_>>>()?;
         let first = all.first().ok_or_else(|| refuse("the list is empty, but needs a part for each rank"))?;
-        let (size, filled) = (first.element().dtype.size(), || all.iter().filter(|region| region.count > 0));
-        let address = filled().map(|region| region.address).min().unwrap_or(0);
         all.iter().try_for_each(|region| first.check_alike(region))?;
-        if filled().any(|region| (region.address - address) % size != 0) {
+        let spans = || all.iter().map(|region| region.span);
+        let (size, filled) = (first.span.dtype.size(), || spans().filter(|span| span.count > 0));
+        let address = filled().map(|span| span.address).min().unwrap_or(0);
+        if filled().any(|span| (span.address - address) % size != 0) {
             return Err(refuse("the parts are not aligned for their element type"));
         }
-        let offset = |region: &Self| if region.count > 0 { (region.address - address) / size } else { 0 };
+        let offset = |span: Span| if span.count > 0 { (span.address - address) / size } else { 0 };
+        let count = filled().map(|span| offset(span) + span.count).max().unwrap_or(0);
         Ok(Self {
             object: list.clone().into_any(),
-            address,
-            count: filled().map(|region| offset(region) + region.count).max().unwrap_or(0),
+            span: Span { address, count, ..first.span },
             element: first.element.clone(),
-            memory: first.memory,
-            parts: Some(Parts::at(all.iter().map(|region| (offset(region), region.count)))),
+            parts: Some(Parts::at(spans().map(|span| (offset(span), span.count)))),
         })
     }
 
@@ -73,7 +99,9 @@ impl<'py> Region<'py> {
         let (ours, theirs) = (&self.element().name, &other.element().name);
         let message = match () {
             () if ours != theirs => format!("one buffer holds {ours}, but another {theirs}"),
-            () if self.memory != other.memory => "the buffers are not all on the same device".to_owned(),
+            () if self.span.memory != other.span.memory => {
+                "the buffers are not all on the same device".to_owned()
+            }
             () => return Ok(()),
         };
         Err(raise(self.object.py(), invalid(message)))
@@ -87,28 +115,24 @@ impl<'py> Region<'py> {
     /// Whether a call on it is likely to end within some microseconds.
     #[inline]
     pub fn is_small(&self) -> bool {
-        let used = self.count.saturating_mul(self.element().dtype.size());
-        self.memory == Memory::Host && self.parts.is_none() && used <= SMALL
+        self.parts.is_none() && self.span.is_small()
     }
 
     /// For a call that may outlast the caller's reference, `keep` holds the owner.
     #[inline]
     pub fn buffer(&self, keep: bool) -> Held {
-        // SAFETY: the package vouches for the memory while its owner lives, and its documentation passes on the
-        // rule that nothing else uses the memory during the call.
-        let raw =
-            unsafe { RawBuffer::new(self.address as *mut u8, self.count, self.element().dtype, self.memory) };
-        Held { raw, _owner: keep.then(|| Kept::new(&self.object)), _count: None }
+        Held { _owner: keep.then(|| Kept::new(&self.object)), ..self.span.borrowed() }
     }
 
     /// Writes `values` to a host region of as many `int64`.
     pub fn fill(&self, values: &[i64]) -> PyResult<()> {
-        if (self.element().dtype, self.count, self.memory) != (DataType::I64, values.len(), Memory::Host) {
+        let Span { address, count, dtype, memory } = self.span;
+        if (dtype, count, memory) != (DataType::I64, values.len(), Memory::Host) {
             return Err(raise(self.object.py(), invalid("the buffer does not fit the indices")));
         }
         if !values.is_empty() {
             // SAFETY: the region holds that many bytes, and the library's own list is apart from it.
-            unsafe { (self.address as *mut u8).copy_from(values.as_ptr().cast(), size_of_val(values)) };
+            unsafe { (address as *mut u8).copy_from(values.as_ptr().cast(), size_of_val(values)) };
         }
         Ok(())
     }
@@ -122,21 +146,13 @@ pub struct Held {
 }
 
 impl Held {
-    /// `count` elements whose owner the caller holds until the call returns.
-    #[inline]
-    pub fn borrowed(address: usize, count: usize, element: &Element, memory: Memory) -> Self {
-        // SAFETY: as in `Region::buffer`.
-        let raw = unsafe { RawBuffer::new(address as *mut u8, count * element.lanes, element.dtype, memory) };
-        Self { raw, _owner: None, _count: None }
-    }
-
     /// Counts as a reference to `count` for as long as its call has it.
     pub fn counted(self, count: &Arc<()>) -> Self {
         Self { _count: Some(count.clone()), ..self }
     }
 }
 
-// SAFETY: the memory is valid while its owner lives; see `Region::buffer`.
+// SAFETY: the memory is valid while its owner lives; see `Span::borrowed`.
 unsafe impl Buffer for Held {
     #[inline]
     unsafe fn raw(&self) -> RawBuffer {

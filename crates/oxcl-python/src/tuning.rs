@@ -149,10 +149,5 @@ pub fn unload_tuner_file() {
 
 #[pyfunction]
 pub fn algorithms() -> Vec<&'static str> {
-    tuning::algorithms().iter().map(|algorithm| algorithm.name()).collect()
-}
-
-#[pyfunction]
-pub fn build_info() -> String {
-    tuning::build_info()
+    oxcl::Algorithm::ALL.iter().map(|algorithm| algorithm.name()).collect()
 }

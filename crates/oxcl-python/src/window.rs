@@ -14,22 +14,7 @@ use crate::call::{seconds, with};
 use crate::communicator::Communicator;
 use crate::error::{OrRaise, invalid, raise};
 use crate::gil;
-use crate::region::{Held, Region};
-
-enum Either {
-    Allocated(window::Window),
-    Given(window::Window<Held>),
-}
-
-/// Evaluates `$body` with the window, whichever its type.
-macro_rules! either {
-    ($either:expr, |$window:ident| $body:expr) => {
-        match $either {
-            Either::Allocated($window) => $body,
-            Either::Given($window) => $body,
-        }
-    };
-}
+use crate::region::Region;
 
 /// A slot and the value to store there, or `None` to count.
 type Stored = Option<(usize, u64)>;
@@ -39,14 +24,14 @@ fn signal(stored: Stored) -> Signal {
 }
 
 #[pyclass(frozen, module = "oxcl._native")]
-pub struct Window(Mutex<Option<Arc<Either>>>);
+pub struct Window(Mutex<Option<Arc<window::Window>>>);
 
 impl Window {
     fn call<T: Send>(
         &self,
         py: Python<'_>,
         brief: bool,
-        call: impl FnOnce(&Either) -> Result<T> + Send,
+        call: impl FnOnce(&window::Window) -> Result<T> + Send,
     ) -> PyResult<T> {
         let open = lock(&self.0).clone();
         let open = open.ok_or_else(|| raise(py, invalid("the window has been freed")))?;
@@ -73,8 +58,8 @@ impl Window {
         let (comm, options) = (comm.get().open(py)?, options.or_raise(py)?);
         let given = region.map(Region::new).transpose()?.map(|region| region.buffer(true));
         let made = gil::enter(py, false, move || match given {
-            Some(buffer) => comm.create_window(buffer, &options).map(Either::Given),
-            None => comm.allocate_window(bytes, &options).map(Either::Allocated),
+            Some(buffer) => comm.create_window(buffer, &options).map(oxcl::internal::erase),
+            None => comm.allocate_window(bytes, &options),
         })?;
         Ok(Self(Mutex::new(Some(Arc::new(made.or_raise(py)?)))))
     }
@@ -89,12 +74,12 @@ impl Window {
     ) -> PyResult<()> {
         let region = Region::new(data)?;
         let (from, offset) = (region.buffer(false), offset.saturating_mul(region.element().lanes));
-        self.call(data.py(), region.is_small(), move |open| {
-            either!(open, |window| if signals {
+        self.call(data.py(), region.is_small(), move |window| {
+            if signals {
                 window.put_signal(&from, peer, offset, signal(stored))
             } else {
                 window.put(&from, peer, offset)
-            })
+            }
         })
     }
 
@@ -102,21 +87,19 @@ impl Window {
     fn get(&self, out: &Bound<'_, PyAny>, peer: Option<usize>, offset: usize) -> PyResult<()> {
         let region = Region::new(out)?;
         let (mut into, offset) = (region.buffer(false), offset.saturating_mul(region.element().lanes));
-        self.call(out.py(), region.is_small(), move |open| {
-            either!(open, |window| match peer {
-                Some(peer) => window.get(&mut into, peer, offset),
-                None => window.read(&mut into, offset),
-            })
+        self.call(out.py(), region.is_small(), move |window| match peer {
+            Some(peer) => window.get(&mut into, peer, offset),
+            None => window.read(&mut into, offset),
         })
     }
 
     fn signal(&self, py: Python<'_>, peer: usize, stored: Stored, stream: Option<usize>) -> PyResult<()> {
-        self.call(py, stream.is_none(), |open| {
-            either!(open, |window| match stream {
+        self.call(py, stream.is_none(), |window| {
+            match stream {
                 // SAFETY: see above.
-                Some(stream) => unsafe { window.on_raw(stream) }.signal(peer, signal(stored)),
+                Some(stream) => unsafe { window.on_raw(stream as _) }.signal(peer, signal(stored)),
                 None => window.signal(peer, signal(stored)),
-            })
+            }
         })
     }
 
@@ -137,44 +120,45 @@ impl Window {
             Some(("<=", value)) => Until::AtMost { slot, value },
             Some((other, _)) => return Err(raise(py, invalid(format!("{other:?} is not ==, >= or <=")))),
         };
-        self.call(py, stream.is_none(), |open| {
-            either!(open, |window| match (stream, timeout) {
-                (Some(_), Some(_)) =>
-                    Err(invalid("a wait in a stream has the window's timeout, and no other")),
+        self.call(py, stream.is_none(), |window| {
+            match (stream, timeout) {
+                (Some(_), Some(_)) => {
+                    Err(invalid("a wait in a stream has the window's timeout, and no other"))
+                }
                 // SAFETY: see above.
-                (Some(stream), None) => unsafe { window.on_raw(stream) }.wait(until),
+                (Some(stream), None) => unsafe { window.on_raw(stream as _) }.wait(until),
                 (None, Some(timeout)) => window.wait_within(until, timeout),
                 (None, None) => window.wait(until),
-            })
+            }
         })
     }
 
     fn flush(&self, py: Python<'_>, peer: Option<usize>, stream: Option<usize>) -> PyResult<()> {
-        self.call(py, stream.is_none(), |open| {
+        self.call(py, stream.is_none(), |window| {
             // SAFETY: see above.
-            either!(open, |window| match (stream.map(|stream| unsafe { window.on_raw(stream) }), peer) {
+            match (stream.map(|stream| unsafe { window.on_raw(stream as _) }), peer) {
                 (Some(on), Some(peer)) => on.flush(peer),
                 (Some(on), None) => on.flush_all(),
                 (None, Some(peer)) => window.flush(peer),
                 (None, None) => window.flush_all(),
-            })
+            }
         })
     }
 
     fn slot(&self, py: Python<'_>, slot: usize) -> PyResult<u64> {
-        self.call(py, true, |open| either!(open, |window| window.slot(slot)))
+        self.call(py, true, |window| window.slot(slot))
     }
 
     fn pending_signals(&self, py: Python<'_>, peer: usize) -> PyResult<u64> {
-        self.call(py, true, |open| either!(open, |window| window.pending_signals(peer)))
+        self.call(py, true, |window| window.pending_signals(peer))
     }
 
     fn bytes(&self, py: Python<'_>, rank: usize) -> PyResult<usize> {
-        self.call(py, true, |open| either!(open, |window| window.bytes(rank)))
+        self.call(py, true, |window| window.bytes(rank))
     }
 
     fn location(&self, py: Python<'_>) -> PyResult<&'static str> {
-        self.call(py, true, |open| either!(open, |window| Ok(window.location().name())))
+        self.call(py, true, |window| Ok(window.location().name()))
     }
 
     fn free(&self, py: Python<'_>) -> PyResult<()> {
@@ -189,7 +173,7 @@ impl Window {
             }
         };
         drop(open);
-        gil::enter(py, false, move || either!(alone, |window| window.free().map(drop)))?.or_raise(py)
+        gil::enter(py, false, move || alone.free())?.or_raise(py)
     }
 
     /// Ends it without waiting for any peer.

@@ -64,6 +64,7 @@ impl UniqueId {
     }
 
     /// Connects to the id's store.
+    #[doc(hidden)]
     pub fn open_store(&self, timeout: Duration) -> Result<Meeting> {
         let secret = auth::hex(&self.token);
         let mut options = StoreOptions::default().timeout(timeout).secret(Some(&secret)).count_as_worker();

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
 use oxcl_core::fork::Maker;
 use oxcl_core::settings::{self, Config, TraceFormat};
@@ -167,6 +167,11 @@ pub(crate) fn stream(batch: Batch) {
     with_desk(|desk| desk.batches.push(batch));
 }
 
+/// Asks every process that writes to `directory` for a new dump.
+pub fn request(directory: &Path) -> io::Result<()> {
+    oxcl_core::file::replace(&directory.join(REQUEST_FILE), |file| writeln!(file, "{:?}", SystemTime::now()))
+}
+
 fn read_request(directory: &Path) -> Vec<u8> {
     let mut request = Vec::new();
     _ = File::open(directory.join(REQUEST_FILE)).and_then(|file| file.take(256).read_to_end(&mut request));
@@ -180,12 +185,9 @@ fn stem() -> String {
     format!("oxcl-{rank}-{}-{}", host.chars().take(64).map(plain).collect::<String>(), std::process::id())
 }
 
-/// Replaces a file so that a reader finds the old one or the new one, whole.
 fn replace(directory: &Path, name: &str, contents: &[u8]) -> io::Result<()> {
     fs::create_dir_all(directory)?;
-    let draft = directory.join(format!(".{}.tmp", stem()));
-    let written = fs::write(&draft, contents).and_then(|()| fs::rename(&draft, directory.join(name)));
-    written.inspect_err(|_| _ = fs::remove_file(&draft))
+    oxcl_core::file::replace(&directory.join(name), |file| file.write_all(contents))
 }
 
 #[derive(Default)]

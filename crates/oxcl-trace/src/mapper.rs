@@ -20,6 +20,7 @@ pub trait Mapped: Send + Sync {
     }
 }
 
+#[doc(hidden)]
 impl Mapped for Buffer {
     fn buffers(&self) -> Vec<Buffer> {
         vec![self.clone()]

@@ -1,7 +1,6 @@
 //! Reads small files, and replaces them atomically.
 
 use std::fs::{self, File};
-use std::hash::{BuildHasher, RandomState};
 use std::io::{self, Read, Write};
 use std::path::Path;
 
@@ -40,21 +39,14 @@ pub fn read_text(what: &str, path: &Path, most_mib: u64) -> Result<String> {
 /// Gives the file at `path` this content. Whatever happens, it holds either the old content or the new.
 pub fn replace_file(path: &Path, content: &[u8]) -> Result<()> {
     let target = fs::canonicalize(path).unwrap_or_else(|_| path.to_owned());
-    // Ranks on several hosts may write one shared file at once, so a process id would not be unique.
-    let draft = target.with_file_name(format!(".oxcl-{:016x}", RandomState::new().hash_one(path)));
-    let write = || {
-        let old = fs::metadata(&target).ok();
-        if old.as_ref().is_some_and(|old| !old.is_file()) {
-            return Err(io::Error::other("it is not a regular file"));
-        }
-        let mut file = File::create_new(&draft)?;
-        old.map_or(Ok(()), |old| file.set_permissions(old.permissions()))?;
-        file.write_all(content)?;
-        file.sync_all()?;
-        fs::rename(&draft, &target)
+    let old = fs::metadata(&target).ok();
+    let replaced = match old {
+        Some(old) if !old.is_file() => Err(io::Error::other("it is not a regular file")),
+        _ => oxcl_core::file::replace(&target, |file| {
+            old.map_or(Ok(()), |old| file.set_permissions(old.permissions()))?;
+            file.write_all(content)?;
+            file.sync_all()
+        }),
     };
-    write().map_err(|error| {
-        _ = fs::remove_file(&draft);
-        Error::system(format!("write {}", path.display()), &error)
-    })
+    replaced.map_err(|error| Error::system(format!("write {}", path.display()), &error))
 }

@@ -33,11 +33,14 @@ pub struct Explanation {
 /// What chose each part of an [`Explanation`], in words.
 #[derive(Debug, Clone, PartialEq, Eq, serde::Serialize)]
 #[non_exhaustive]
-#[allow(missing_docs)]
 pub struct Reasons {
+    /// What chose the backend.
     pub backend: String,
+    /// What chose the algorithm.
     pub algorithm: String,
+    /// What chose the protocol.
     pub protocol: String,
+    /// What chose the channels.
     pub channels: String,
 }
 

@@ -96,6 +96,7 @@ fn cells(candidate: &Candidate) -> impl Iterator<Item = (usize, usize)> + use<> 
     columns.filter_map(move |column| Some((row?, column)))
 }
 
+#[doc(hidden)]
 impl Tuner for PluginTuner {
     fn name(&self) -> String {
         self.plugin.name()

@@ -36,7 +36,9 @@ fn nanoseconds(mut run: impl FnMut() -> Result<()>) -> Result<f64> {
 
 fn report(comm: &Communicator, case: &str) -> Result<()> {
     let mut data = [0f32; 2];
-    let lookup = nanoseconds(|| comm.choose_repeatedly(Call::all_reduce(&mut data, ReduceOp::Sum), TIMES))?;
+    let lookup = nanoseconds(|| {
+        oxcl::internal::choose_repeatedly(comm, Call::all_reduce(&mut data, ReduceOp::Sum), TIMES)
+    })?;
     let whole = nanoseconds(|| (0..TIMES).try_for_each(|_| comm.all_reduce(&mut data, ReduceOp::Sum)))?;
     println!("{case:14}{lookup:12.1}{whole:16.1}");
     Ok(())

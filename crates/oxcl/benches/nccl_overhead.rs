@@ -52,7 +52,7 @@ fn rank(_: &str) {
         (all_reduce, raw) = (Some(nccl.ncclAllReduce), comm);
         Status::SUCCESS
     };
-    assert_eq!(comm.with_nccl("a look", borrow).unwrap(), Some(Status::SUCCESS));
+    assert_eq!(oxcl::internal::with_nccl(&comm, "a look", borrow).unwrap(), Some(Status::SUCCESS));
     let all_reduce = all_reduce.unwrap();
 
     for (bytes, is_raw) in CASES {

@@ -21,6 +21,17 @@ pub enum Memory {
 ///
 /// Two raw buffers of one call may overlap only in the way that NCCL calls "in place". An uneven call touches
 /// nothing between its parts, so only they need be memory, and the other buffer may lie between them.
+///
+/// ```
+/// use oxcl::{Communicator, DataType, Memory, RawBuffer};
+///
+/// let comm = Communicator::from_env()?;
+/// let mut foreign = [7i32; 4];
+/// // SAFETY: the array outlives the call, and nothing else uses it meanwhile.
+/// let mut buffer = unsafe { RawBuffer::new(foreign.as_mut_ptr().cast(), 4, DataType::I32, Memory::Host) };
+/// comm.broadcast(&mut buffer, 0)?;
+/// # Ok::<(), oxcl::Error>(())
+/// ```
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct RawBuffer {
     pub(crate) data: *mut u8,
@@ -56,6 +67,19 @@ impl RawBuffer {
 }
 
 /// Elements that a call can read: a slice, an array, a `Vec`, a device buffer, or a reference or box to one.
+///
+/// ```
+/// use oxcl::{Buffer, Communicator, Result, bf16};
+///
+/// fn collect(comm: &Communicator, own: &(impl Buffer + ?Sized)) -> Result<Vec<bf16>> {
+///     let mut all = vec![bf16::ZERO; 2 * comm.world_size()];
+///     comm.all_gather(own, &mut all).map(|()| all)
+/// }
+///
+/// let comm = Communicator::from_env()?;
+/// assert_eq!(collect(&comm, &[bf16::ONE; 2])?, collect(&comm, &vec![bf16::ONE; 4][2..])?);
+/// # Ok::<(), oxcl::Error>(())
+/// ```
 ///
 /// # Safety
 /// The buffer that `raw` describes stays valid and unchanged while `self` is neither moved nor mutably borrowed.

@@ -58,7 +58,7 @@ pub struct Builder {
     place: Place,
     name: Option<String>,
     loopback_only: bool,
-    first_seq: u64,
+    pub(crate) first_seq: u64,
     hints: Vec<(String, String)>,
 }
 
@@ -121,12 +121,6 @@ impl Builder {
     /// Listens on loopback alone. That is automatic where the store's address is known to be loopback.
     pub fn loopback_only(self) -> Self {
         Self { loopback_only: true, ..self }
-    }
-
-    /// Numbers the collectives from `seq` on, to test what happens after billions of calls.
-    #[doc(hidden)]
-    pub fn first_seq(self, seq: u64) -> Self {
-        Self { first_seq: seq, ..self }
     }
 
     /// Sets any setting for this communicator, by its hint key or variable name. It wins over the environment.
@@ -293,6 +287,13 @@ impl Builder {
             Place::Id(id) => id.open_store(timeout),
             Place::Store(store) => Ok(Meeting { store: store.clone(), loopback: false, local_ip: None }),
         }
+    }
+}
+
+/// The hints are left out, since one may be the secret.
+impl std::fmt::Debug for Builder {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Builder").field("rank", &self.rank).field("name", &self.name).finish_non_exhaustive()
     }
 }
 

@@ -84,6 +84,11 @@ impl Communicator {
         self.dispatcher.origin.local_rank
     }
 
+    /// How many hosts the ranks are on.
+    pub fn hosts(&self) -> usize {
+        self.dispatcher.context.topology.hosts().len()
+    }
+
     /// Makes `call` on this thread.
     #[inline(always)]
     pub fn run<B>(&self, mut call: Call<B>) -> Result<Status> {

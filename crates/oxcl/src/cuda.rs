@@ -33,6 +33,15 @@ pub fn device_count() -> Result<usize> {
 }
 
 /// A queue of work on one GPU, in the context that the CUDA runtime uses too. Clones are the same stream.
+///
+/// ```no_run
+/// let comm = oxcl::Communicator::from_env()?;
+/// let stream = oxcl::cuda::Stream::for_rank(&comm)?;
+/// // ... queue kernels on `stream.as_raw()`, and calls on its buffers ...
+/// stream.synchronize()?;
+/// comm.check()?;
+/// # Ok::<(), oxcl::Error>(())
+/// ```
 #[derive(Debug, Clone)]
 pub struct Stream(pub(crate) Arc<OwnedStream>);
 
@@ -64,6 +73,18 @@ impl Stream {
 }
 
 /// Elements in a GPU's memory. Everything that happens to them, their release too, is in one stream's order.
+///
+/// ```no_run
+/// use oxcl::cuda::{DeviceBuffer, Stream};
+///
+/// let comm = oxcl::Communicator::from_env()?;
+/// let stream = Stream::for_rank(&comm)?;
+/// let own = DeviceBuffer::from_slice(&stream, &[comm.rank() as u32])?;
+/// let mut all = DeviceBuffer::<u32>::zeroed(&stream, comm.world_size())?;
+/// comm.all_gather(&own, &mut all)?;
+/// assert_eq!(all.to_vec()?[0], 0);
+/// # Ok::<(), oxcl::Error>(())
+/// ```
 #[derive(Debug)]
 pub struct DeviceBuffer<T> {
     memory: Allocation,

@@ -28,7 +28,7 @@ fn is_collective(spec: &Spec) -> bool {
 /// are one of its groups.
 ///
 /// ```
-/// use oxcl::{Call, CallKind, Communicator};
+/// use oxcl::{Call, Communicator};
 ///
 /// let comm = Communicator::from_env()?;
 /// let (rank, ranks) = (comm.rank(), comm.world_size());
@@ -153,5 +153,11 @@ impl<'a> Group<'a> {
             statuses[at] = flight.wait()?;
         }
         Ok(statuses)
+    }
+}
+
+impl std::fmt::Debug for Group<'_> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Group").field("calls", &self.calls.len()).finish_non_exhaustive()
     }
 }

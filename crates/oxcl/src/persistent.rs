@@ -20,6 +20,8 @@ use crate::{Call, CallKind, Communicator, Error, RawBuffer, Result, Signature, S
 ///     // ... compute ...
 ///     assert_eq!(sum.buffers()?[0], step * comm.world_size() as u32);
 /// }
+/// let (sums, outcome) = sum.into_buffers();
+/// assert!(outcome.is_ok() && sums.len() == 4);
 /// # Ok::<(), oxcl::Error>(())
 /// ```
 pub struct Persistent<'c, B: Send + 'static> {
@@ -107,5 +109,11 @@ impl<B: Send + 'static> Drop for Persistent<'_, B> {
         if let (Some(buffers), Some(flight)) = (self.buffers.take(), self.flight.take()) {
             drop(crate::Pending::new(buffers, flight));
         }
+    }
+}
+
+impl<B: Send + 'static> std::fmt::Debug for Persistent<'_, B> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Persistent").field("call", &self.signature).finish_non_exhaustive()
     }
 }

@@ -3,6 +3,7 @@
 use oxcl_core::settings::Config;
 
 use crate::call::Options;
+use crate::subgroups::NO_HINTS;
 use crate::{Communicator, Error, Result};
 
 impl Communicator {
@@ -28,7 +29,7 @@ impl Communicator {
     pub fn shrink(&self) -> Result<Self> {
         self.check_process()?;
         let members = self.watchdog.elect(self.dispatcher.patience(&Options::default()).timeout)?;
-        self.successor(&members, "shrink", self.inherited(&[])?)
+        self.successor(&members, "shrink", self.inherited(NO_HINTS)?)
     }
 
     /// A new communicator of the listed ranks, numbered in the order listed, whether or not this one has failed.
@@ -36,11 +37,15 @@ impl Communicator {
     /// Only they make this call, each with the same list. It takes no communication and needs no majority,
     /// so the caller must know that the other ranks are not going on by themselves.
     pub fn shrink_to(&self, ranks: &[usize]) -> Result<Self> {
-        self.shrink_to_with(ranks, &[])
+        self.shrink_to_with(ranks, NO_HINTS)
     }
 
     /// As [`Communicator::shrink_to`], with `hints` laid over the inherited settings. All must give the same.
-    pub fn shrink_to_with(&self, ranks: &[usize], hints: &[(String, String)]) -> Result<Self> {
+    pub fn shrink_to_with(
+        &self,
+        ranks: &[usize],
+        hints: &[(impl AsRef<str>, impl AsRef<str>)],
+    ) -> Result<Self> {
         self.check_process()?;
         let config = self.inherited(hints)?;
         self.check_members(ranks)?;

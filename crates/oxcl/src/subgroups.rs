@@ -8,6 +8,8 @@ use oxcl_core::settings::{self, Config};
 use crate::call::Request;
 use crate::{Call, CallKind, Cause, Communicator, DataType, Error, Result, Signature};
 
+pub(crate) const NO_HINTS: &[(&str, &str)] = &[];
+
 impl Communicator {
     /// Divides the ranks by `color` into new communicators, each ordered by `key` and then by rank.
     ///
@@ -21,7 +23,7 @@ impl Communicator {
     /// # Ok::<(), oxcl::Error>(())
     /// ```
     pub fn split(&self, color: Option<u32>, key: i64) -> Result<Option<Self>> {
-        self.split_with(color, key, &[])
+        self.split_with(color, key, NO_HINTS)
     }
 
     /// As [`Communicator::split`], with `hints` laid over the inherited settings. The ranks of one new
@@ -30,7 +32,7 @@ impl Communicator {
         &self,
         color: Option<u32>,
         key: i64,
-        hints: &[(String, String)],
+        hints: &[(impl AsRef<str>, impl AsRef<str>)],
     ) -> Result<Option<Self>> {
         self.check()?;
         let config = self.inherited(hints)?;
@@ -61,9 +63,9 @@ impl Communicator {
     }
 
     /// The settings of a communicator that is made from this one with `hints`.
-    pub(crate) fn inherited(&self, hints: &[(String, String)]) -> Result<Config> {
+    pub(crate) fn inherited(&self, hints: &[(impl AsRef<str>, impl AsRef<str>)]) -> Result<Config> {
         let mut config = self.config().inherit();
-        hints.iter().try_for_each(|(key, value)| config.hints.set(key, value))?;
+        hints.iter().try_for_each(|(key, value)| config.hints.set(key.as_ref(), value.as_ref()))?;
         if let Some(backend) = config.get(&settings::BACKEND).filter(|_| !hints.is_empty()) {
             crate::backend::probe(backend, &config)?;
         }
@@ -77,7 +79,7 @@ impl Communicator {
         self.check()?;
         self.check_members(ranks)?;
         Ok(self
-            .derive(ranks, &self.next_name("subgroup", ranks), self.inherited(&[])?)?
+            .derive(ranks, &self.next_name("subgroup", ranks), self.inherited(NO_HINTS)?)?
             .expect("this rank is a member"))
     }
 

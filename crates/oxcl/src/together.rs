@@ -4,8 +4,6 @@
 //! Ranks that wait for each other cannot share a thread, so each [`Member`] has a helper. A [`Batch`] gives
 //! every member its share of the work, and the calling thread takes one share itself.
 
-#![doc(hidden)]
-
 mod batch;
 mod helper;
 mod member;

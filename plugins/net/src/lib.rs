@@ -1,4 +1,4 @@
-//! An NCCL net plugin over TCP, for oxcl and for NCCL itself. See `docs/net-plugins.md`.
+//! An NCCL net plugin over TCP, for oxcl and for NCCL itself. See `docs/plugins.md`.
 //!
 //! This file is the C interface. The plugin has no thread: bytes move while its host calls `test`.
 //! The host keeps NCCL's rules, which is what makes each pointer here valid.

@@ -4,16 +4,18 @@
 # mypy: disable-error-code="override"
 
 import functools
+import inspect
 import warnings
 from collections import deque
 from collections.abc import Callable, Sequence
 from datetime import timedelta
+from sys import _getframe
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch._C._distributed_c10d import AllreduceOptions, Store
+from torch._C._distributed_c10d import Store
 from torch.autograd import profiler
 from torch.distributed.distributed_c10d import _world
 
@@ -24,13 +26,18 @@ from ..errors import Error
 from . import _sparse
 from ._errors import RefusedError, translate
 from ._futures import Completer
-from ._tensors import ELEMENTS, FLOATS, INTEGERS, STRIDED, Tensors, check_all, only
+from ._tensors import ELEMENTS, STRIDED, Tensors, check_all, only
 from ._work import DONE, CudaWork, HostWork, JoinedWork, Work
 
 Method = TypeVar("Method", bound=Callable[..., Work])
 _SUM: Any = dist.ReduceOp.SUM
-_SUM_HASH = hash(dist.ReduceOp(_SUM))
-_REAL_ELEMENTS = {dtype: ELEMENTS[dtype] for dtype in FLOATS | INTEGERS}
+_CODE = inspect.unwrap(dist.distributed_c10d.all_reduce).__code__
+# The code of `dist.all_reduce`, as long as its `op` and `async_op` say all that its options do.
+_ALL_REDUCE = (
+    _CODE if "timeout" not in _CODE.co_names and {"op", "async_op"} <= {*_CODE.co_varnames} else None
+)
+_DTYPES = [each for each in vars(torch).values() if isinstance(each, torch.dtype)]
+_REAL_ELEMENTS = {dtype: ELEMENTS[dtype] for dtype in _DTYPES if ELEMENTS[dtype].is_number}
 _UNSET = timedelta(milliseconds=-1)
 _OPS = {"SUM": "sum", "AVG": "avg", "PRODUCT": "prod", "MIN": "min", "MAX": "max"}
 _OPS |= {"BAND": "and", "BOR": "or", "BXOR": "xor"}
@@ -191,12 +198,15 @@ class ProcessGroupOxcl(dist.ProcessGroup):
 
     def allreduce(self, tensors: Any, opts: Any = None, op: Any = None) -> Work:
         # The commonest call goes straight to the engine: `_all_reduce` does the same, but more slowly.
-        # Reading the three options is half of our time, and a hash is the cheapest way to an op's number.
+        # Reading `opts` through pybind costs more than all the rest, so this reads the caller's arguments.
+        try:
+            caller = _getframe(1)
+        except ValueError:  # A thread of PyTorch's C++ has no frame.
+            return self._all_reduce(only(tensors), opts)
         if (
-            type(opts) is AllreduceOptions
-            and type(tensors) is list
-            and len(tensors) == 1
-            and not opts.asyncOp
+            caller.f_code is _ALL_REDUCE
+            and (given := caller.f_locals)["op"] is _SUM
+            and not given["async_op"]
         ):
             tensor = tensors[0]
             if (
@@ -209,8 +219,6 @@ class ProcessGroupOxcl(dist.ProcessGroup):
                 and (element := _REAL_ELEMENTS.get(tensor.dtype)) is not None
                 # A lazily negated tensor is the imaginary half of another, so only a tiny one is contiguous.
                 and ((count := tensor.numel()) > 1 or not tensor.is_neg())
-                and hash(opts.reduceOp) == _SUM_HASH
-                and opts.timeout == _UNSET
             ):
                 completer.calls += 1
                 try:

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from .. import _native
 from .._regions import Region
-from ._errors import RefusedError
+from ..errors import Error
+from ._errors import RefusedError, translate
 
 
 class _Elements(dict[torch.dtype, _native.Element]):
@@ -18,15 +19,6 @@ class _Elements(dict[torch.dtype, _native.Element]):
 
 ELEMENTS = _Elements()
 STRIDED = torch.strided
-FLOATS = {
-    torch.float64,
-    torch.float32,
-    torch.float16,
-    torch.bfloat16,
-    torch.float8_e4m3fn,
-    torch.float8_e5m2,
-}
-INTEGERS = {torch.int8, torch.uint8, torch.int32, torch.uint32, torch.int64, torch.uint64}
 
 
 def only(tensors: Any) -> Any:
@@ -47,17 +39,11 @@ def check_all(tensors: Sequence[Tensor], op: str | float | None, sparse: bool = 
             sparse and tensor.layout is torch.sparse_coo and op in ("sum", "avg")
         ):
             raise RefusedError(f"oxcl: this call does not take a tensor with the layout {tensor.layout}")
-        if op is not None and not _reduces(tensor.dtype, op):
-            name = op if isinstance(op, str) else "a pre-multiplied sum"
-            raise RefusedError(f"oxcl: {name} is not defined for {tensor.dtype}")
-
-
-def _reduces(dtype: torch.dtype, op: str | float) -> bool:
-    if dtype.is_complex:
-        return op in ("sum", "avg") or not isinstance(op, str)
-    if dtype in FLOATS:
-        return op not in ("and", "or", "xor")
-    return isinstance(op, str) and (dtype in INTEGERS or (dtype is torch.bool and op != "avg"))
+        try:
+            if op is not None:
+                ELEMENTS[tensor.dtype].check_op(op)
+        except Error as error:
+            raise translate(error) from error
 
 
 class Tensors:

@@ -25,9 +25,12 @@ pub use choices::*;
 pub use device::*;
 pub use failure::*;
 pub use general::*;
+pub use gloo::*;
 pub use network::*;
-#[allow(unused_imports)]
-pub use {gloo::*, serving::*, stand_in::*, traces::*, windows::*};
+pub use serving::*;
+pub use stand_in::*;
+pub use traces::*;
+pub use windows::*;
 
 use crate::{Error, Result};
 

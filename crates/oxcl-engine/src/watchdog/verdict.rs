@@ -83,11 +83,7 @@ impl<'a> Case<'a> {
         let mut groups = BTreeMap::new();
         for (&rank, position) in &self.positions {
             if let Some(mark) = position.mark(self.question) {
-                groups
-                    .entry(key(mark))
-                    .or_insert(Side { ranks: Vec::new(), call: mark.call })
-                    .ranks
-                    .push(rank);
+                groups.entry(key(mark)).or_insert(Side::new(Vec::new(), mark.call)).ranks.push(rank);
             }
         }
         let mut sides: Vec<_> = groups.into_values().collect();

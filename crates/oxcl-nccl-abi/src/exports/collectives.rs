@@ -5,7 +5,7 @@
 
 use std::ffi::{c_int, c_void};
 
-use oxcl::together::RawCall;
+use oxcl::internal::RawCall;
 use oxcl::{Call, Communicator, RawBuffer, ReduceOp};
 use oxcl_cuda::placement;
 use oxcl_nccl_sys::{Comm, CudaStream, DataType, RedOp, Status};

@@ -4,7 +4,7 @@ use std::ffi::c_int;
 use std::sync::Arc;
 use std::time::Duration;
 
-use oxcl::together::{Member, Place};
+use oxcl::internal::{Member, Place};
 use oxcl::{Communicator, UniqueId as Id};
 use oxcl_core::MAX_RANKS;
 use oxcl_cuda::Device;

@@ -7,7 +7,7 @@ use std::ptr;
 use std::sync::Arc;
 
 use oxcl::SparseCall;
-use oxcl::together::{Member, RawCall};
+use oxcl::internal::{Member, RawCall};
 use oxcl_nccl_sys::{Comm, CudaStream, DataType, RedOp, Status};
 
 use crate::arguments::{Buffers, Out, data_type, optional_text, text};

@@ -2,7 +2,7 @@
 
 use std::ffi::c_uint;
 
-use oxcl::together::Progress;
+use oxcl::internal::Progress;
 use oxcl_nccl_sys::Status;
 
 use crate::config::Head;

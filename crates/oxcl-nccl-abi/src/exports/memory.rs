@@ -13,7 +13,7 @@ use std::sync::atomic::AtomicPtr;
 use std::sync::atomic::Ordering::{Acquire, Release};
 use std::sync::{Arc, Mutex};
 
-use oxcl::together::{Member, Place};
+use oxcl::internal::{Member, Place, with_nccl};
 use oxcl::{Backend, Error};
 use oxcl_core::{lock, settings};
 use oxcl_cuda::{Device, Shareable, placement};
@@ -149,7 +149,7 @@ impl Registration {
         }
         let mut theirs = ptr::null_mut();
         let ask = |nccl: &Nccl, comm| register(nccl, comm, &raw mut theirs).unwrap_or(Status::SUCCESS);
-        match self.rank.member.current()?.with_nccl("registration", ask)? {
+        match with_nccl(&*self.rank.member.current()?, "registration", ask)? {
             None | Some(Status::SUCCESS) => self.theirs.store(theirs, Release),
             Some(Status(code)) => {
                 return Err(Error::System {
@@ -182,7 +182,7 @@ impl Registration {
             let ask =
                 |nccl: &Nccl, comm| by(nccl).map_or(Status::SUCCESS, |end| unsafe { end(comm, theirs) });
             // A communicator that has failed has taken its registrations with it.
-            of_nccl("deregistration", member.current()?.with_nccl("deregistration", ask).unwrap_or(None))
+            of_nccl("deregistration", with_nccl(&*member.current()?, "deregistration", ask).unwrap_or(None))
         })
     }
 }

@@ -7,7 +7,7 @@
 use std::ffi::{c_int, c_void};
 use std::sync::{Arc, Mutex};
 
-use oxcl::together::{Member, Place};
+use oxcl::internal::{Member, Place, erase};
 use oxcl::window::{Location, Options, Signal, Until, Window};
 use oxcl::{Communicator, Error, Memory, RawBuffer};
 use oxcl_core::lock;
@@ -25,24 +25,9 @@ type Win = *mut c_void;
 /// `ncclCmpOp_t`
 type CmpOp = c_int;
 
-enum Made {
-    Allocated(Window),
-    Created(Window<RawBuffer>),
-}
-
-/// Evaluates `$body` with whichever kind of window `$made` holds.
-macro_rules! either {
-    ($made:expr, $window:ident => $body:expr) => {
-        match $made {
-            Made::Allocated($window) => $body,
-            Made::Created($window) => $body,
-        }
-    };
-}
-
 struct Entry {
     rank: Arc<Rank>,
-    made: Mutex<Option<Arc<Made>>>,
+    window: Mutex<Option<Arc<Window>>>,
 }
 
 static WINS: Handles<Entry> = Handles::new("ncclWin_t");
@@ -52,8 +37,10 @@ pub fn forget(member: &Arc<Member>) {
 }
 
 impl Entry {
-    fn made(&self) -> Result<Arc<Made>> {
-        lock(&self.made).clone().ok_or_else(|| invalid("the window is still being made, or that has failed"))
+    fn window(&self) -> Result<Arc<Window>> {
+        lock(&self.window)
+            .clone()
+            .ok_or_else(|| invalid("the window is still being made, or that has failed"))
     }
 }
 
@@ -61,7 +48,7 @@ unsafe fn make(
     comm: Comm,
     slots: usize,
     win: *mut Win,
-    make: impl FnOnce(&Communicator, Options) -> oxcl::Result<Made> + Send + 'static,
+    make: impl FnOnce(&Communicator, Options) -> oxcl::Result<Window> + Send + 'static,
 ) -> Status {
     submit(|group| {
         // SAFETY: the caller vouches for the place.
@@ -72,11 +59,11 @@ unsafe fn make(
         if let Some(gpu) = member.gpu() {
             options = options.or_location(Location::Gpu).device(gpu);
         }
-        let entry = Arc::new(Entry { rank, made: Mutex::new(None) });
+        let entry = Arc::new(Entry { rank, window: Mutex::new(None) });
         group.hand_out(&WINS, entry.clone(), out);
         Ok(group.batch.task(&member, Place::NOWHERE, move || {
-            let made = make(&*entry.rank.member.current()?, options)?;
-            *lock(&entry.made) = Some(Arc::new(made));
+            let window = make(&*entry.rank.member.current()?, options)?;
+            *lock(&entry.window) = Some(Arc::new(window));
             Ok(())
         })?)
     })
@@ -97,9 +84,7 @@ pub unsafe extern "C" fn ncclWinCreate(
     // SAFETY: the caller vouches for the memory and the place.
     unsafe {
         let buffer = RawBuffer::new(base.cast(), size, oxcl::DataType::U8, memory);
-        make(comm, signalSlots, win, move |comm, options| {
-            comm.create_window(buffer, &options).map(Made::Created)
-        })
+        make(comm, signalSlots, win, move |comm, options| comm.create_window(buffer, &options).map(erase))
     }
 }
 
@@ -122,7 +107,7 @@ pub unsafe extern "C" fn ncclWinAllocate(
         make(comm, signalSlots, win, move |comm, options| {
             let window = comm.allocate_window(size, &options)?;
             base.set(window.as_ptr().cast());
-            Ok(Made::Allocated(window))
+            Ok(window)
         })
     }
 }
@@ -136,11 +121,11 @@ pub extern "C" fn ncclWinFree(win: Win) -> Status {
         member.idle()?;
         Ok(group.batch.task(&member, Place::NOWHERE, move || {
             _ = WINS.remove(std::ptr::without_provenance_mut(handle));
-            let made = lock(&entry.made).take();
-            let Some(made) = made else { return Ok(()) };
-            let made =
-                Arc::into_inner(made).ok_or_else(|| Error::invalid("another thread is using the window"))?;
-            either!(made, window => window.free().map(drop))
+            let window = lock(&entry.window).take();
+            let Some(window) = window else { return Ok(()) };
+            let window = Arc::into_inner(window)
+                .ok_or_else(|| Error::invalid("another thread is using the window"))?;
+            window.free()
         })?)
     })
 }
@@ -157,10 +142,9 @@ pub unsafe extern "C" fn ncclWinSharedQuery(
         // SAFETY: the caller vouches for both places.
         let (base, size, peer) =
             unsafe { (Out::new(base, "base")?, Out::new(size, "size")?, index(peer, "peer")?) };
-        either!(&*WINS.get(win)?.made()?, window => {
-            base.set(window.peer_ptr(peer)?.map_or(std::ptr::null_mut(), <*mut u8>::cast));
-            size.set(window.bytes(peer)?);
-        });
+        let window = WINS.get(win)?.window()?;
+        base.set(window.peer_ptr(peer)?.map_or(std::ptr::null_mut(), <*mut u8>::cast));
+        size.set(window.bytes(peer)?);
         Ok(())
     })
 }
@@ -169,16 +153,16 @@ pub unsafe extern "C" fn ncclWinSharedQuery(
 unsafe fn with_buffer(
     (buffer, count, datatype): (*const c_void, usize, DataType),
     (peer, win, stream): (c_int, Win, CudaStream),
-    transfer: impl FnOnce(&Made, RawBuffer, usize) -> oxcl::Result<()>,
+    transfer: impl FnOnce(&Window, RawBuffer, usize) -> oxcl::Result<()>,
 ) -> Status {
     guard(|| {
         let entry = WINS.get(win)?;
-        let (made, comm) = (entry.made()?, entry.rank.member.current()?);
+        let (window, comm) = (entry.window()?, entry.rank.member.current()?);
         let place = entry.rank.place(&comm, (count > 0).then_some(buffer), stream);
         let (buffers, peer) = (Buffers { dtype: data_type(datatype)?, place }, index(peer, "peer")?);
         place.catch_up()?;
         // SAFETY: the caller vouches for the buffer.
-        Ok(transfer(&made, unsafe { buffers.at(buffer, count) }, peer)?)
+        Ok(transfer(&window, unsafe { buffers.at(buffer, count) }, peer)?)
     })
 }
 
@@ -193,7 +177,7 @@ pub unsafe extern "C" fn ncclWinPut(
     win: Win,
     stream: CudaStream,
 ) -> Status {
-    let put = |made: &Made, data, peer| either!(made, window => window.put(&data, peer, targetDisp));
+    let put = |window: &Window, data, peer| window.put(&data, peer, targetDisp);
     // SAFETY: the caller vouches for the buffer and the stream.
     unsafe { with_buffer((origin, count, datatype), (peer, win, stream), put) }
 }
@@ -209,7 +193,7 @@ pub unsafe extern "C" fn ncclWinPutSignal(
     win: Win,
     stream: CudaStream,
 ) -> Status {
-    let put = |made: &Made, data, peer| either!(made, window => window.put_signal(&data, peer, targetDisp, Signal::Count));
+    let put = |window: &Window, data, peer| window.put_signal(&data, peer, targetDisp, Signal::Count);
     // SAFETY: the caller vouches for the buffer and the stream.
     unsafe { with_buffer((origin, count, datatype), (peer, win, stream), put) }
 }
@@ -228,8 +212,7 @@ pub unsafe extern "C" fn ncclWinPutValue(
     stream: CudaStream,
 ) -> Status {
     let signal = Signal::Store { slot, value };
-    let put =
-        |made: &Made, data, peer| either!(made, window => window.put_signal(&data, peer, targetDisp, signal));
+    let put = |window: &Window, data, peer| window.put_signal(&data, peer, targetDisp, signal);
     // SAFETY: the caller vouches for the buffer and the stream.
     unsafe { with_buffer((origin, count, datatype), (peer, win, stream), put) }
 }
@@ -245,7 +228,7 @@ pub unsafe extern "C" fn ncclWinGet(
     win: Win,
     stream: CudaStream,
 ) -> Status {
-    let get = |made: &Made, mut data, peer| either!(made, window => window.get(&mut data, peer, targetDisp));
+    let get = |window: &Window, mut data, peer| window.get(&mut data, peer, targetDisp);
     // SAFETY: the caller vouches for the buffer and the stream.
     unsafe { with_buffer((target, count, datatype), (peer, win, stream), get) }
 }
@@ -263,20 +246,22 @@ unsafe fn give(win: Win, stream: CudaStream, order: impl FnOnce() -> Result<Orde
         ($target:expr, $order:expr) => {
             match $order {
                 Order::Signal(peer, signal) => $target.signal(peer, signal),
-                Order::Wait(until) => $target.wait(until).map(drop),
+                Order::Wait(until) => $target.wait(until),
                 Order::Flush(peer) => $target.flush(peer),
             }
         };
     }
     guard(|| {
-        let (entry, order, stream) = (WINS.get(win)?, order()?, stream as usize);
-        Ok(either!(&*entry.made()?, window => if window.location() == Location::Gpu {
+        let (entry, order) = (WINS.get(win)?, order()?);
+        let window = entry.window()?;
+        Ok(if window.location() == Location::Gpu {
             // SAFETY: the caller vouches for the stream.
             obey!(unsafe { window.on_raw(stream) }, order)
         } else {
-            Place { memory: Memory::Host, after: entry.rank.member.gpu().map(|gpu| (gpu, stream)) }.catch_up()?;
+            Place { memory: Memory::Host, after: entry.rank.member.gpu().map(|gpu| (gpu, stream as usize)) }
+                .catch_up()?;
             obey!(window, order)
-        })?)
+        }?)
     })
 }
 

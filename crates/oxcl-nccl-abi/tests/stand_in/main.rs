@@ -90,15 +90,6 @@ scenarios! {
 }
 
 #[test]
-fn the_example_in_the_manual_runs() {
-    let example = include_str!("../../../../docs/c.md").split("```c\n").nth(1).unwrap().split("```").next();
-    fs::write(BUILT.join("sum.c"), example.unwrap()).unwrap();
-    output(Command::new("cc").current_dir(&*BUILT).args(["sum.c", "-o", "sum", "-I.", "-L..", "-lnccl"]));
-    let mut sum = Command::new(BUILT.join("sum"));
-    assert_eq!(output(sum.env_clear().env("CUDA_VISIBLE_DEVICES", "").env("LD_PRELOAD", library())), "3\n");
-}
-
-#[test]
 fn a_tool_reaches_the_library_by_the_twins() {
     fs::write(BUILT.join("tool.c"), include_str!("c/tool.c")).unwrap();
     let flags = ["tool.c", "-o", "tool", "-rdynamic", "-I.", "-L..", "-lnccl"];

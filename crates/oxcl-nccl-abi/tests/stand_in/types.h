@@ -19,6 +19,7 @@
 #ifndef OXCL_HAS_CUDA_RUNTIME
 typedef struct CUstream_st* cudaStream_t;
 #endif
+#undef OXCL_HAS_CUDA_RUNTIME
 
 #ifdef __cplusplus
 extern "C" {

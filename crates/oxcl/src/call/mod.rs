@@ -122,6 +122,16 @@ impl<B> Call<B> {
         self.with(|spec| spec.options.channels = Some(channels))
     }
 
+    /// Has this call match the tuning rules for registered buffers, as a persistent one does. All ranks must do so.
+    pub fn registered(self) -> Self {
+        self.with(|spec| spec.options.registered = true)
+    }
+
+    /// Has this call match the tuning rules for a group of this many collectives.
+    pub(crate) fn grouped(self, collectives: usize) -> Self {
+        self.with(|spec| spec.options.grouped = u32::try_from(collectives).unwrap_or(u32::MAX))
+    }
+
     /// Gives a send or receive of device memory a place in its stream, as a collective has: the call returns once
     /// it is queued, and the stream's later work waits for it. Other calls are not affected.
     ///

@@ -18,6 +18,18 @@ thread_local! {
 /// Where each rank's part of a buffer lies, in elements.
 ///
 /// A list of counts converts into parts that follow each other in rank order.
+///
+/// ```
+/// use oxcl::{Call, Communicator};
+///
+/// // Rank r gives r + 1 elements.
+/// let comm = Communicator::from_env()?;
+/// let counts: Vec<usize> = (1..=comm.world_size()).collect();
+/// let mut all = vec![0u8; counts.iter().sum()];
+/// comm.run(Call::all_gather_v(vec![9u8; counts[comm.rank()]], &mut all, &counts))?;
+/// assert!(all.iter().all(|&each| each == 9));
+/// # Ok::<(), oxcl::Error>(())
+/// ```
 #[derive(Debug, PartialEq, Eq)]
 pub struct Parts(pub(crate) Vec<Span>);
 

@@ -91,7 +91,7 @@ fn mismatch(entries: &[[u64; 6]]) -> Cause {
         let Some(call) = Signature::from_words([seq, count, fields]) else { return malformed(rank) };
         match sides.iter_mut().find(|side| side.call == call) {
             Some(side) => side.ranks.push(rank),
-            None => sides.push(Side { ranks: vec![rank], call }),
+            None => sides.push(Side::new(vec![rank], call)),
         }
     }
     sides.sort_by_key(|side| std::cmp::Reverse(side.ranks.len()));

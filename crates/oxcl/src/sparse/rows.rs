@@ -13,7 +13,16 @@ use crate::{BufferMut, DataType, Element, Error, Memory, RawBuffer, Result};
 
 /// Rows of a matrix, by ascending index and each once: what [`SparseCall::all_reduce_rows`] gives.
 ///
-/// The values are in the same kind of memory as the call's. A call that is given the result of an earlier one reuses its memory.
+/// The values are in the same kind of memory as the call's. A call that is given the result of an earlier one
+/// reuses its memory.
+///
+/// ```
+/// let comm = oxcl::Communicator::from_env()?;
+/// let rows = comm.sparse_all_reduce_rows(&[1u32, 2, 10, 20], &[5i64, 5], 2)?;
+/// assert_eq!(rows.indices(), [5]);
+/// assert_eq!(rows.values::<u32>()?, [11, 22].map(|each| each * comm.world_size() as u32));
+/// # Ok::<(), oxcl::Error>(())
+/// ```
 ///
 /// [`SparseCall::all_reduce_rows`]: crate::SparseCall::all_reduce_rows
 #[derive(Default)]

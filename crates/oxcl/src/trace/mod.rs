@@ -24,8 +24,6 @@ pub use oxcl_trace::dump::{
 };
 use oxcl_trace::files;
 pub use oxcl_trace::log::print_log;
-#[doc(hidden)]
-pub use oxcl_trace::log::say;
 use oxcl_trace::monitor::Source;
 pub use oxcl_trace::monitor::{count, dump_all, lookup};
 

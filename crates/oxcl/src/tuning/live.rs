@@ -9,7 +9,7 @@ use super::setup::add_override;
 use crate::call::Options;
 use crate::planner::RecentRoutes;
 use crate::repeats::Repeats;
-use crate::{Call, CallKind, Communicator, Error, Result};
+use crate::{CallKind, Communicator, Error, Result};
 
 impl Communicator {
     /// Changes the policy in a turn of its own, where it can empty the caches. So no call has to check them.
@@ -31,11 +31,6 @@ impl Communicator {
             change(policy);
             Ok(())
         })
-    }
-
-    /// How many hosts the ranks are on.
-    pub fn hosts(&self) -> usize {
-        self.dispatcher.context.topology.hosts().len()
     }
 
     /// What would run `query` on this communicator, and why. The query's own ranks and hosts are ignored.
@@ -75,32 +70,5 @@ impl Communicator {
     /// Replaces or removes its tuner, which may be a plugin.
     pub fn set_tuner(&self, tuner: Option<Arc<dyn Tuner>>) -> Result<()> {
         self.retune_with(|policy| (policy.tuner, policy.plugin) = (tuner, None))
-    }
-
-    /// Looks up how to run `call`, `times` times over, for the benchmark of that.
-    #[doc(hidden)]
-    pub fn choose_repeatedly<B>(&self, mut call: Call<B>, times: usize) -> Result<()> {
-        let request = self.dispatcher.check(&call.spec, (call.locate)(&mut call.buffers))?;
-        let mut turn = self.dispatcher.turn(&call.spec.options);
-        for _ in 0..times {
-            let request = std::hint::black_box(&request);
-            std::hint::black_box(turn.runners.routes.get(&self.dispatcher.planner, request));
-        }
-        Ok(())
-    }
-}
-
-impl<B> Call<B> {
-    /// Has this call match the rules for registered buffers, as a persistent one does. All ranks must do the same.
-    pub fn registered(mut self) -> Self {
-        self.spec.options.registered = true;
-        self
-    }
-
-    /// Has this call match the rules for a group of this many collectives, as one in a [`Group`](crate::Group) does.
-    #[doc(hidden)]
-    pub fn grouped(mut self, collectives: usize) -> Self {
-        self.spec.options.grouped = u32::try_from(collectives).unwrap_or(u32::MAX);
-        self
     }
 }

@@ -18,33 +18,45 @@ mod checkpoint;
 mod live;
 mod setup;
 
-use std::env::consts::{ARCH, OS};
 use std::path::Path;
 use std::sync::Arc;
 
 use oxcl_core::settings::{self, Config, Hints};
 use oxcl_schedule::Topology;
+/// A policy of the program's own.
+///
+/// ```
+/// use std::sync::Arc;
+/// use oxcl::tuning::{Candidate, Choice, Query, Tuner};
+/// use oxcl::{Algorithm, CallKind, Communicator};
+///
+/// struct SmallTrees;
+///
+/// impl Tuner for SmallTrees {
+///     fn name(&self) -> String {
+///         "small trees".to_owned()
+///     }
+///
+///     fn choose(&self, query: &Query, _: &[Candidate]) -> Choice {
+///         Choice::new((query.bytes <= 4096).then_some(Algorithm::Tree), None, None)
+///     }
+/// }
+///
+/// let comm = Communicator::from_env()?;
+/// comm.set_tuner(Some(Arc::new(SmallTrees)))?;
+/// assert_eq!(comm.explain(&Query::new(CallKind::AllReduce, 64))?.algorithm, Algorithm::Tree);
+/// # Ok::<(), oxcl::Error>(())
+/// ```
+pub use oxcl_tune::Tuner;
 use oxcl_tune::{COLLECTIVES, Site, Table};
-pub use oxcl_tune::{Candidate, Choice, Explanation, Query, Reasons, Rule, Tuner};
+pub use oxcl_tune::{Candidate, Choice, Explanation, Query, Reasons, Rule};
 
 pub use self::checkpoint::{load_checkpoint, save_checkpoint};
 pub(crate) use self::setup::Setup;
 use self::setup::{add_override, global};
 #[cfg(doc)]
 use crate::Communicator;
-use crate::{Algorithm, CallKind, Error, Result, Transport};
-
-/// Every algorithm of the `native` backend.
-pub fn algorithms() -> &'static [Algorithm] {
-    Algorithm::ALL
-}
-
-/// The release, the kind of build, and the instructions that it reduces with on this processor.
-pub fn build_info() -> String {
-    let profile = if cfg!(debug_assertions) { "debug" } else { "release" };
-    let instructions = oxcl_core::reduce::instruction_set();
-    format!("oxcl {} ({profile} build for {ARCH} {OS}, reducing with {instructions})", crate::VERSION)
-}
+use crate::{CallKind, Error, Result, Transport};
 
 /// Reads a tuner file now, to be used in place of any that the settings name.
 pub fn load_file(path: impl AsRef<Path>) -> Result<()> {

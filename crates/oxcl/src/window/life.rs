@@ -100,6 +100,13 @@ impl Communicator {
     }
 }
 
+impl<B> Window<B> {
+    pub(crate) fn erase(self) -> Window {
+        let Self { inner, dispatcher, options, patience, .. } = self;
+        Window { inner, dispatcher, options, patience, buffer: PhantomData }
+    }
+}
+
 impl<B: 'static> Window<B> {
     /// Waits until all calls on the window have finished on every rank, ends it, and gives back its buffer.
     /// Every rank makes this call.
@@ -122,8 +129,9 @@ impl<B: 'static> Window<B> {
             };
             Err(Cause::mismatch([side(rank), side(odd)]))
         })?;
-        // An allocated window has no owner, and its `B` is `()`.
-        let owner = self.inner.into_owner().unwrap_or_else(|| Box::new(Parked::new(())));
+        // An allocated window has no owner, and an erased one drops its own. The `B` of both is `()`.
+        let owner = self.inner.into_owner().filter(|owner| owner.is::<Parked<B>>());
+        let owner = owner.unwrap_or_else(|| Box::new(Parked::new(())));
         Ok(owner.downcast::<Parked<B>>().expect("no stream is busy, so the owner is there").into_inner())
     }
 }

@@ -75,6 +75,7 @@
 mod life;
 mod options;
 
+use std::ffi::c_void;
 use std::marker::PhantomData;
 use std::sync::Weak;
 use std::time::Duration;
@@ -96,6 +97,21 @@ use crate::{Buffer, BufferMut, Error, Memory, RawBuffer, Result};
 ///
 /// Any thread may make calls. Dropping it waits for no peer: a rank that still needs this part gets an error, and
 /// calls that streams have not finished abort the communicator.
+///
+/// ```
+/// use oxcl::window::{Options, Signal, Until};
+///
+/// // Every rank writes its number into its own element of rank 0's vector.
+/// let comm = oxcl::Communicator::from_env()?;
+/// let window = comm.create_window(vec![u64::MAX; comm.world_size()], &Options::default())?;
+/// window.put_signal(&[comm.rank() as u64], 0, comm.rank(), Signal::Count)?;
+/// if comm.rank() == 0 {
+///     (0..comm.world_size()).try_for_each(|peer| window.wait(Until::Peer(peer)))?;
+/// }
+/// let numbers = window.free()?;
+/// assert!(comm.rank() != 0 || numbers.into_iter().eq(0..comm.world_size() as u64));
+/// # Ok::<(), oxcl::Error>(())
+/// ```
 pub struct Window<B = ()> {
     inner: engine::Window,
     dispatcher: Weak<Dispatcher>,
@@ -221,9 +237,9 @@ impl<B> Window<B> {
     /// As [`Window::on`], for another library's stream.
     ///
     /// # Safety
-    /// `stream` is 0, for the default stream, or a `CUstream` or `cudaStream_t` that outlives the result.
-    pub unsafe fn on_raw(&self, stream: usize) -> OnStream<'_, B> {
-        OnStream { window: self, stream, device: None }
+    /// `stream` is null, for the default stream, or a `CUstream` or `cudaStream_t` that outlives the result.
+    pub unsafe fn on_raw(&self, stream: *mut c_void) -> OnStream<'_, B> {
+        OnStream { window: self, stream: stream as usize, device: None }
     }
 
     /// The length of the part of `rank`.

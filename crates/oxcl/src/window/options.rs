@@ -8,6 +8,16 @@ use super::Location;
 use crate::{Error, Result};
 
 /// How a window is made. What is left out comes from the communicator's settings. Ranks may differ.
+///
+/// ```
+/// use oxcl::window::{Location, Options};
+///
+/// let comm = oxcl::Communicator::from_env()?;
+/// let window = comm.allocate_window(4096, &Options::default().location(Location::Cpu).slots(8))?;
+/// assert_eq!(window.slots(comm.rank())?, 8);
+/// window.free()?;
+/// # Ok::<(), oxcl::Error>(())
+/// ```
 #[derive(Debug, Clone, Default)]
 pub struct Options {
     location: Option<Location>,

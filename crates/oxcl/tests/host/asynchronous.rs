@@ -193,7 +193,7 @@ pub fn register(suite: &mut Suite) {
     );
     suite.scenario("wrap", |first| {
         let first: u64 = first.parse().unwrap();
-        let comm = Communicator::builder().first_seq(first).build().unwrap();
+        let comm = oxcl::internal::first_seq(Communicator::builder(), first).build().unwrap();
         for step in 0..1000 {
             assert_eq!(comm.start(Call::all_reduce([step], ReduceOp::Sum)).wait().0, [3 * step]);
         }

@@ -79,7 +79,7 @@ fn main() {
     let mut suite = Suite::default();
     suite.scenario("refused", |_| println!("{}", Communicator::from_env().unwrap_err()));
     suite.scenario("one_sum", |_| {
-        oxcl_cli::print_warnings();
+        oxcl::trace::print_log();
         let comm = Communicator::from_env().unwrap();
         println!("{:#}", sum(&comm, 64));
         comm.close().unwrap();

@@ -42,7 +42,7 @@ fn rust_tuner(comm: &Communicator) {
 }
 
 fn c_tuner(_: &str) {
-    oxcl_cli::print_warnings();
+    oxcl::trace::print_log();
     let comm = Communicator::from_env().unwrap();
     let default = sum(&comm, 596);
     assert_eq!((float_sum(&comm, 600), last(&comm).protocol), (Ring, Protocol::LowLatency));

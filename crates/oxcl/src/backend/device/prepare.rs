@@ -72,8 +72,11 @@ impl Communicator {
     }
 
     /// Lets `call` use NCCL's own communicator, between two calls. `None` if NCCL has not been set up.
-    #[doc(hidden)]
-    pub fn with_nccl(&self, what: &str, call: impl FnOnce(&Nccl, Comm) -> Status) -> Result<Option<Status>> {
+    pub(crate) fn with_nccl(
+        &self,
+        what: &str,
+        call: impl FnOnce(&Nccl, Comm) -> Status,
+    ) -> Result<Option<Status>> {
         self.dispatcher.check_usable()?;
         let mut turn = self.dispatcher.turn(&Options::default());
         let (timeout, gpu) = (turn.patience.timeout, &mut turn.runners.devices.gpu);

@@ -76,7 +76,7 @@ fn alone(_: &str) {
         return super::until_failed(&comm);
     }
     // SAFETY: the fake reads no buffer.
-    let outcome = comm.with_nccl("registration", |nccl, raw| unsafe {
+    let outcome = oxcl::internal::with_nccl(&comm, "registration", |nccl, raw| unsafe {
         nccl.ncclCommWindowRegister.unwrap()(raw, null_mut(), BYTES, &mut null_mut(), 0)
     });
     let Err(Error::Fault(fault)) = outcome else { panic!("{outcome:?}") };
