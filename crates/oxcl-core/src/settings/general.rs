@@ -39,7 +39,7 @@ settings! { GENERAL:
     /// A [tuner file](tuning.md#tuner-files), or `none`. By default, `nccl_tuner.conf` if the working directory
     /// has one.
     local TUNER_FILE: Option<String> = parse::text, "tuner_file", ["OXCL_TUNER_FILE", "NCCL_TUNER_CONFIG_FILE"], "";
-    /// A [tuner plugin](tuning.md#tuners), by path or by name, or `none`. By default, `libnccl-tuner.so` if the
+    /// A [tuner plugin](plugins.md#tuner-plugins), by path or by name, or `none`. By default, `libnccl-tuner.so` if the
     /// system has one.
     local TUNER_PLUGIN: Option<String> = parse::text, "tuner_plugin", ["OXCL_TUNER_PLUGIN", "NCCL_TUNER_PLUGIN"], "";
 }

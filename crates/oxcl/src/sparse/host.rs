@@ -54,14 +54,7 @@ pub(super) unsafe fn pack(Sum { values, blocks, union, .. }: &Sum, packed: RawBu
 /// Starts to fetch the first bytes of a block, which lies where the processor cannot guess.
 #[inline]
 fn prefetch(block: *const u8, bytes: usize) {
-    #[cfg(target_arch = "x86_64")]
-    for line in (0..bytes.min(1024)).step_by(64) {
-        use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
-        // SAFETY: a prefetch changes no memory and cannot fault.
-        unsafe { _mm_prefetch::<_MM_HINT_T0>(block.wrapping_add(line).cast()) };
-    }
-    #[cfg(not(target_arch = "x86_64"))]
-    let _ = (block, bytes);
+    (0..bytes.min(1024)).step_by(64).for_each(|line| oxcl_core::prefetch(block.wrapping_add(line)));
 }
 
 /// As [`pack`], where the union is a whole dense output. Blocks in slots need no sort, and one pass over it.
