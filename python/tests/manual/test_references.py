@@ -16,6 +16,8 @@ FOREIGN = {
     "channelId",
     "getDeviceMr",
     "irecvConsumed",
+    "ncclGet",
+    "ncclPut",
     "pTimer",
     "shrink_group",
     "split_group",
