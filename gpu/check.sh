@@ -46,6 +46,7 @@ case ${1:-} in
   --pack)
     build_tests "${2:?$(usage)}"
     build "$2" build --release -p oxcl-cli --bin oxcl
+    build "$2" build --release -p oxcl --bench gpu_threads
     exit
     ;;
   --from)

@@ -21,6 +21,7 @@
 #include <mutex>
 #include <string>
 #include <thread>
+#include <utility>
 #include <vector>
 
 // A kernel runs block after block, each with one thread.
@@ -36,6 +37,10 @@ static thread_local struct { unsigned x; } threadIdx{0}, blockDim{1}, blockIdx, 
 #define __syncwarp()
 #define __threadfence()
 #define __threadfence_system() std::atomic_thread_fence(std::memory_order_seq_cst)
+
+static unsigned atomicInc(unsigned* word, unsigned most) { return std::exchange(*word, *word < most ? *word + 1 : 0); }
+template <class T>
+static T atomicCAS(T* word, T expected, T value) { return std::exchange(*word, *word == expected ? value : *word); }
 
 static float from_half(unsigned bits) { return __builtin_bit_cast(_Float16, (unsigned short)bits); }
 static unsigned to_half(float value) { return __builtin_bit_cast(unsigned short, (_Float16)value); }
@@ -139,9 +144,15 @@ int wait_for(int queue, const u64& counter) {
 int wait_for_all() { return wait_for(0, gpu().queues[0].queued) | wait_for(1, gpu().queues[1].queued); }
 
 template <class Argument>
-int launch(void* kernel, u32 blocks, Stream* stream, void* argument) {
-  return enqueue(stream, [=, copy = *(Argument*)argument] {
-    for (gridDim.x = blocks, blockIdx.x = 0; blockIdx.x < blocks; blockIdx.x++) ((void (*)(Argument))kernel)(copy);
+Argument argument_of(void (*)(Argument));
+
+// The handle of a kernel is the function that launches it.
+using Function = int(u32 blocks, Stream* stream, void* argument);
+
+template <auto kernel>
+int launch(u32 blocks, Stream* stream, void* argument) {
+  return enqueue(stream, [=, copy = *(decltype(argument_of(kernel))*)argument] {
+    for (gridDim.x = blocks, blockIdx.x = 0; blockIdx.x < blocks; blockIdx.x++) kernel(copy);
   });
 }
 
@@ -177,18 +188,15 @@ int cuCtxGetDevice(int* device) { return depth ? *device = contexts[depth - 1] -
 int cuModuleLoadData(void** module, const void*) { return *module = nullptr, wait_for_all(); }
 int cuFuncGetAttribute(int* value, int, void*) { return *value = 1024, 0; }
 
-int cuModuleGetFunction(void** function, void*, const char* name) {
-#define NAMED(kernel) if (!strcmp(name, #kernel)) return *function = (void*)kernel, 0;
-  NAMED(oxcl_copy) NAMED(oxcl_int8) NAMED(oxcl_int32) NAMED(oxcl_int64) NAMED(oxcl_scatter)
-  NAMED(oxcl_float8) NAMED(oxcl_float16) NAMED(oxcl_float32) NAMED(oxcl_float64) NAMED(oxcl_unpack)
-  NAMED(oxcl_copy_as_told)
+int cuModuleGetFunction(Function** function, void*, const char* name) {
+#define NAMED(kernel) if (!strcmp(name, #kernel)) return *function = launch<kernel>, 0;
+#define TYPED(kernel, ...) NAMED(kernel) NAMED(kernel##_joint)
+  FOR_TYPES(TYPED) NAMED(oxcl_copy) NAMED(oxcl_copy_as_told) NAMED(oxcl_settle) NAMED(oxcl_scatter) NAMED(oxcl_unpack)
   return NOT_FOUND;
 }
 
-int cuLaunchKernel(void* kernel, u32 blocks, u32, u32, u32, u32, u32, u32, Stream* stream, void** arguments, void**) {
-  if (kernel == oxcl_copy_as_told) return launch<u64>(kernel, blocks, stream, arguments[0]);
-  auto typed = kernel == oxcl_scatter ? launch<Scatter> : kernel == oxcl_unpack ? launch<Unpack> : launch<Launch>;
-  return typed(kernel, blocks, stream, arguments[0]);
+int cuLaunchKernel(Function* function, u32 blocks, u32, u32, u32, u32, u32, u32, Stream* stream, void** arguments, void**) {
+  return function(blocks, stream, arguments[0]);
 }
 
 int cuStreamCreateWithPriority(Stream** stream, unsigned, int priority) {
@@ -201,6 +209,7 @@ int cuStreamCreateWithPriority(Stream** stream, unsigned, int priority) {
 
 int cuStreamDestroy_v2(Stream* stream) { return delete stream, 0; }
 int cuStreamGetCtx(Stream* stream, long* context) { return u64(stream) > 2 ? *context = stream->context, 0 : cuCtxGetCurrent(context); }
+int cuStreamGetFlags(Stream* stream, unsigned* flags) { return *flags = u64(stream) > 2, 0; }
 int cuStreamGetId(Stream* stream, u64* id) { return *id = named(stream).id, 0; }
 int cuStreamBeginCapture_v2(Stream* stream, int) { return stream->capturing = true, 0; }
 int cuStreamEndCapture(Stream* stream, void**) { return stream->capturing = false, 0; }
@@ -246,7 +255,7 @@ int cuStreamBatchMemOp_v2(Stream* stream, u32 count, const WordOp* first, u32) {
     for (const WordOp& op : ops) {
       auto& word = *(std::atomic<u64>*)op.address;
       if (op.operation == 5) word = op.value;
-      auto holds = [&] { return u32(op.flags) == 1 ? word == op.value : (long long)(word - op.value) >= 0; };
+      auto holds = [&] { return (long long)(word - op.value) >= 0; };
       for (int tries = 0; op.operation == 4 && !holds(); tries++) {
         tries < 50 ? sched_yield() : usleep(100);
       }

@@ -12,7 +12,7 @@ constexpr int LEVELS = 3;
 constexpr int PATIENCE = 200;
 
 enum Action : u32 { COPY, ACCUMULATE, FINISH };
-enum Form : u32 { NARROW, WIDE, SCALED };
+enum Form : u32 { NARROW, WIDE, SCALED, KEPT };
 enum Trouble : u32 { NONE, POISONED, MALFORMED, OTHER_CALL };
 
 struct Step {
@@ -38,10 +38,15 @@ struct Verdict {
   u64 stamp, data[MAX_OPERANDS];
 };
 
+struct Arithmetic {
+  u32 type, op, ranks;
+};
+
 struct Launch {
   Chunk factor, not_a_number;
-  u64 status, verdict, stamp, poison[2], call, seq, fields, factor_at, unused;
-  u32 type, op, ranks, step_count, operand_count, note_count;
+  u64 status, verdict, stamp, poison[2], call, seq, fields, factor_at, keep_at;
+  Arithmetic how;
+  u32 step_count, operand_count, note_count;
   Step steps[MAX_STEPS];
   Operand operands[MAX_OPERANDS];
   Note notes[MAX_NOTES];
@@ -218,21 +223,23 @@ struct Value {
   }
 
   // Apart from `fetch`, so that two loads are in flight before either is used.
-  __device__ void widen(const Launch& launch, u32 form) {
-    if (form == WIDE) return;
+  __device__ void widen(u32 type) {
     const Chunk raw = part[0];
-    if constexpr (PARTS == 2) FOR_PARTS(i) part[i] = widen_halves(launch.type, raw.word[2 * i], raw.word[2 * i + 1]);
-    if constexpr (PARTS == 4) FOR_PARTS(i) part[i] = widen_quarters(launch.type, raw.word[i]);
-    if (form != SCALED) return;
-    const Chunk factor = launch.factor_at ? read_factor<T, PARTS>(launch.type, launch.factor_at) : launch.factor;
-    FOR_PARTS(i) part[i] = apply<T>(PRODUCT, launch.type, part[i], factor);
+    if constexpr (PARTS == 2) FOR_PARTS(i) part[i] = widen_halves(type, raw.word[2 * i], raw.word[2 * i + 1]);
+    if constexpr (PARTS == 4) FOR_PARTS(i) part[i] = widen_quarters(type, raw.word[i]);
   }
 
-  __device__ void combine(const Launch& launch, const Value& other) {
-    if (launch.op == SUM || launch.op == AVG || launch.op == PREMUL_SUM) {
+  __device__ void scale(const Launch& launch) {
+    const u32 type = launch.how.type;
+    const Chunk factor = launch.factor_at ? read_factor<T, PARTS>(type, launch.factor_at) : launch.factor;
+    FOR_PARTS(i) part[i] = apply<T>(PRODUCT, type, part[i], factor);
+  }
+
+  __device__ void combine(const Arithmetic& how, const Value& other) {
+    if (how.op == SUM || how.op == AVG || how.op == PREMUL_SUM) {
       FOR_PARTS(i) part[i] = add<T>(part[i], other.part[i]);
     } else {
-      FOR_PARTS(i) part[i] = apply<T>(launch.op, launch.type, part[i], other.part[i]);
+      FOR_PARTS(i) part[i] = apply<T>(how.op, how.type, part[i], other.part[i]);
     }
   }
 
@@ -244,24 +251,49 @@ struct Value {
     }
   }
 
-  __device__ Chunk finish(const Launch& launch) {
-    if (launch.op == AVG) FOR_PARTS(i) part[i] = divide<T>(launch.type, part[i], launch.ranks);
+  // Becomes the reduction of `count` inputs, each of which is made by `fetch` and then `prepare`.
+  //
+  // The fixed order is that of a binary counter: pair number `n` absorbs one pending sum per trailing 1 bit,
+  // and the last pair absorbs all that are left.
+  template <class Fetch, class Prepare>
+  __device__ void fold(const Arithmetic& how, u32 count, Fetch fetch, Prepare prepare) {
+    Value next, pending[LEVELS] = {};
+#pragma unroll 1
+    for (u32 input = 0; input < count; input += 2) {
+      const bool paired = input + 1 < count, last = input + 2 >= count;
+      fetch(*this, input);
+      if (paired) fetch(next, input + 1);
+      prepare(*this, input);
+      if (paired) prepare(next, input + 1), combine(how, next);
+      if (count <= 2) break;
+      // No branch stores to `pending`: the compiler would merge them, and move it out of registers.
+      bool rising = true;
+#pragma unroll
+      for (int level = 0; level < LEVELS; level++) {
+        const bool held = input >> (level + 1) & 1, rests = rising && !held && !last;
+        if (rising && held) combine(how, pending[level]);
+        pending[level].take_if(rests, *this);
+        rising &= !rests;
+      }
+    }
+  }
+
+  __device__ Chunk finish(const Arithmetic& how) {
+    if (how.op == AVG) FOR_PARTS(i) part[i] = divide<T>(how.type, part[i], how.ranks);
     Chunk result;
     if constexpr (PARTS == 1) result = canonical<T>(part[0]);
     if constexpr (PARTS == 2) {
 #pragma unroll
       for (int i = 0; i < 4; i++) {
         const u32* pair = part[i / 2].word + i % 2 * 2;
-        result.word[i] = narrow_half(launch.type, pair[0]) | narrow_half(launch.type, pair[1]) << 16;
+        result.word[i] = narrow_half(how.type, pair[0]) | narrow_half(how.type, pair[1]) << 16;
       }
     }
-    if constexpr (PARTS == 4) FOR_PARTS(i) result.word[i] = narrow_quarters(launch.type, part[i]);
+    if constexpr (PARTS == 4) FOR_PARTS(i) result.word[i] = narrow_quarters(how.type, part[i]);
     return result;
   }
 };
 
-// The fixed order is that of a binary counter: pair number `n` absorbs one pending sum per trailing 1 bit,
-// and the last pair absorbs all that are left.
 template <class T, int PARTS>
 __device__ inline void reduce(const Launch& launch, const Step& step, const u64* data, u64 thread) {
   const u64 bytes = step.bytes, stride = 16ull * gridDim.x * blockDim.x;
@@ -270,27 +302,16 @@ __device__ inline void reduce(const Launch& launch, const Step& step, const u64*
 #pragma unroll 1
   for (u64 at = 16 * thread; at < bytes; at += stride) {
     const long long left = bytes - at;
-    Value<T, PARTS> value, next, pending[LEVELS] = {};
-#pragma unroll 1
-    for (u32 input = 0; input < step.inputs; input += 2) {
-      const bool paired = input + 1 < step.inputs, last = input + 2 >= step.inputs;
-      value.fetch(data[input], inputs[input].form, at, left);
-      if (paired) next.fetch(data[input + 1], inputs[input + 1].form, at, left);
-      value.widen(launch, inputs[input].form);
-      if (paired) next.widen(launch, inputs[input + 1].form), value.combine(launch, next);
-      if (step.inputs <= 2) break;
-      // No branch stores to `pending`: the compiler would merge them, and move it out of registers.
-      bool rising = true;
-#pragma unroll
-      for (int level = 0; level < LEVELS; level++) {
-        const bool held = input >> (level + 1) & 1, rests = rising && !held && !last;
-        if (rising && held) value.combine(launch, pending[level]);
-        pending[level].take_if(rests, value);
-        rising &= !rests;
-      }
-    }
+    const auto fetch = [&](Value<T, PARTS>& into, u32 input) { into.fetch(data[input], inputs[input].form, at, left); };
+    const auto prepare = [&](Value<T, PARTS>& fetched, u32 input) {
+      if (inputs[input].form == KEPT) store(launch.keep_at + at, left, fetched.part[0]);
+      if (inputs[input].form != WIDE) fetched.widen(launch.how.type);
+      if (inputs[input].form == SCALED) fetched.scale(launch);
+    };
+    Value<T, PARTS> value;
+    value.fold(launch.how, step.inputs, fetch, prepare);
     if (step.action == FINISH) {
-      store(step.into + at, left, value.finish(launch));
+      store(step.into + at, left, value.finish(launch.how));
     } else {
       FOR_PARTS(i) store(step.into + at * PARTS + 16 * i, left * PARTS - 16 * i, value.part[i]);
     }
@@ -325,14 +346,17 @@ __device__ inline void run(const Launch& launch) {
     run<T, PARTS>(launch);                                                                                  \
   }
 
+#define FOR_TYPES(EACH)           \
+  EACH(oxcl_int8, u8, 1, 4)       \
+  EACH(oxcl_int32, u32, 1, 4)     \
+  EACH(oxcl_int64, u64, 1, 4)     \
+  EACH(oxcl_float8, float, 4, 2)  \
+  EACH(oxcl_float16, float, 2, 3) \
+  EACH(oxcl_float32, float, 1, 4) \
+  EACH(oxcl_float64, double, 1, 4)
+
 KERNEL(oxcl_copy, u8, 0, 4)
-KERNEL(oxcl_int8, u8, 1, 4)
-KERNEL(oxcl_int32, u32, 1, 4)
-KERNEL(oxcl_int64, u64, 1, 4)
-KERNEL(oxcl_float8, float, 4, 2)
-KERNEL(oxcl_float16, float, 2, 3)
-KERNEL(oxcl_float32, float, 1, 4)
-KERNEL(oxcl_float64, double, 1, 4)
+FOR_TYPES(KERNEL)
 
 // Copies the range that three words at `order` name when it runs: where to, where from, and how many bytes.
 extern "C" __global__ void __launch_bounds__(256, 4) oxcl_copy_as_told(const u64 order) {
@@ -342,5 +366,6 @@ extern "C" __global__ void __launch_bounds__(256, 4) oxcl_copy_as_told(const u64
   copy(words[0], words[1], words[2], u64(blockIdx.x) * blockDim.x + threadIdx.x, {});
 }
 
+#include "joint.cuh"
 #include "scatter.cuh"
 #include "unpack.cuh"

@@ -9,7 +9,7 @@ use std::{fmt, ptr};
 use oxcl_core::{Error, Result};
 
 use crate::driver::{Driver, Handle, cuda, unavailable};
-use crate::launch::Kernels;
+use crate::module::Kernels;
 
 const MULTIPROCESSOR_COUNT: c_int = 16;
 const CAPABILITY_MAJOR: c_int = 75;

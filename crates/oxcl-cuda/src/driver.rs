@@ -110,6 +110,7 @@ functions! {
     cuStreamCreateWithPriority(*mut Handle, c_uint, c_int);
     cuStreamDestroy_v2(Handle);
     cuStreamGetCtx(Handle, *mut Handle);
+    cuStreamGetFlags(Handle, *mut c_uint);
     cuStreamGetId(Handle, *mut u64);
     cuStreamIsCapturing(Handle, *mut c_int);
     cuStreamQuery(Handle);

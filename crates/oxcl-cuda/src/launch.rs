@@ -4,82 +4,24 @@
 //! that every value from a peer belongs to this call. If not, it reads no data, fills what it was asked to
 //! with NaN, poisons the rank's outboxes and says why in the [`Status`].
 
-use std::ffi::CStr;
 use std::ops::Range;
-use std::ptr;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
 use oxcl_core::{DataType, ReduceOp, Result, Scalar, bf16, f16};
 
-use crate::driver::{Handle, cuda};
+use crate::module::Kernels;
 use crate::{Current, Stream};
 
-pub(crate) const PTX: &str = concat!(include_str!("../kernels/kernels.ptx"), "\0");
 /// Threads per block of the kernels that run steps: the default, and the most.
 pub const THREADS: u32 = 256;
 const MAX_STEPS: usize = 16;
 const MAX_OPERANDS: usize = 32;
 const MAX_NOTES: usize = 40;
+/// The form of a narrow operand that is also copied as it is read. The other forms are those of [`Width`].
+const KEPT: u32 = 3;
 /// The most inputs of a step in the kernel. It is a power of two, so groups of it keep the fixed order.
-const MAX_INPUTS: usize = 16;
-
-/// Each kernel, and how many of its blocks fit a multiprocessor.
-const KERNELS: [(&CStr, u32); 8] = [
-    (c"oxcl_copy", 4),
-    (c"oxcl_int8", 4),
-    (c"oxcl_int32", 4),
-    (c"oxcl_int64", 4),
-    (c"oxcl_float8", 2),
-    (c"oxcl_float16", 3),
-    (c"oxcl_float32", 4),
-    (c"oxcl_float64", 4),
-];
-
-fn reducing_kernel(dtype: DataType) -> usize {
-    match (dtype.is_float(), dtype.size()) {
-        (false, 1) => 1,
-        (false, 4) => 2,
-        (false, _) => 3,
-        (true, size) => 4 + size.ilog2() as usize,
-    }
-}
-
-/// The functions of the module.
-pub(crate) struct Kernels {
-    steps: [Handle; KERNELS.len()],
-    pub scatter: Handle,
-    pub unpack: Handle,
-    pub copy_as_told: Handle,
-}
-
-impl Kernels {
-    pub fn load(current: &Current) -> Result<Self> {
-        let (driver, mut module) = (current.device.driver, ptr::null_mut());
-        // SAFETY: `PTX` is a C string. The module is never unloaded.
-        unsafe { cuda!(driver, cuModuleLoadData(&mut module, PTX.as_ptr().cast())) }?;
-        let find = |name: &CStr| -> Result<Handle> {
-            let mut function = ptr::null_mut();
-            // SAFETY: the name is a C string, and both are valid places for the answers.
-            unsafe {
-                cuda!(driver, cuModuleGetFunction(&mut function, module, name.as_ptr()))?;
-                // Asking about a function makes a lazy driver load it now, and not at its first launch.
-                cuda!(driver, cuFuncGetAttribute(&mut 0, 0, function))?;
-            }
-            Ok(function)
-        };
-        let mut steps = [ptr::null_mut(); KERNELS.len()];
-        for (function, (name, _)) in steps.iter_mut().zip(KERNELS) {
-            *function = find(name)?;
-        }
-        Ok(Self {
-            steps,
-            scatter: find(c"oxcl_scatter")?,
-            unpack: find(c"oxcl_unpack")?,
-            copy_as_told: find(c"oxcl_copy_as_told")?,
-        })
-    }
-}
+pub(crate) const MAX_INPUTS: usize = 16;
 
 /// Words in pinned memory through which the host stops kernels, and kernels say why they stopped.
 #[repr(C)]
@@ -234,7 +176,7 @@ struct Operand {
 }
 
 #[repr(C, align(16))]
-struct Launch {
+pub(crate) struct Launch {
     factor: [u8; 16],
     not_a_number: [u8; 16],
     status: u64,
@@ -245,7 +187,8 @@ struct Launch {
     call: u64,
     signature: [u64; 2],
     factor_at: u64,
-    unused: u64,
+    /// Where a [`KEPT`] operand is copied to.
+    keep_at: u64,
     dtype: u32,
     op: u32,
     ranks: u32,
@@ -320,7 +263,7 @@ impl<'a> Launcher<'a> {
             call: call.number,
             signature: call.signature,
             factor_at: 0,
-            unused: 0,
+            keep_at: 0,
             dtype: call.dtype as u32,
             op: call.op.kind() as u32,
             ranks: call.ranks,
@@ -387,12 +330,24 @@ impl<'a> Launcher<'a> {
         let read =
             |input: &Input| if input.envelope.is_some() { 0..0 } else { range(input.address, input.width) };
         let written = range(target.address, width);
+        // A lone copy of one of a reduction's inputs is made on the way, which saves reading that twice.
+        let (copy, copied) = (self.launch.steps[0], &self.writes[0]);
+        let can_absorb = compute != Compute::Copy
+            && (self.launch.step_count, copy.action, copy.fill) == (1, Compute::Copy as u32, 0)
+            && !self.reads[0].is_empty()
+            && !overlap(copied, &written)
+            && !inputs.iter().any(|input| overlap(copied, &read(input)));
+        let is_source =
+            |input: &Input| can_absorb && input.width == Width::Narrow && read(input) == self.reads[0];
+        let kept = inputs.iter().position(is_source);
         let (steps, operands) = (self.launch.step_count as usize, self.launch.operand_count as usize);
         let follows = self.reads[..operands].iter().any(|earlier| overlap(earlier, &written))
             || self.writes[..steps].iter().any(|earlier| {
                 overlap(earlier, &written) || inputs.iter().any(|input| overlap(earlier, &read(input)))
             });
-        if follows || steps == MAX_STEPS || operands + inputs.len() > MAX_OPERANDS {
+        if kept.is_some() {
+            (self.launch.keep_at, self.launch.step_count, self.launch.operand_count) = (copy.into, 0, 0);
+        } else if follows || steps == MAX_STEPS || operands + inputs.len() > MAX_OPERANDS {
             self.launch()?;
         }
 
@@ -400,7 +355,7 @@ impl<'a> Launcher<'a> {
         for (at, input) in (first..).zip(inputs) {
             let bytes = self.bytes(target.len, input.width);
             let Envelope { word: envelope, message, reach, peer, count } = input.envelope.unwrap_or_default();
-            let form = input.width as u32;
+            let form = if kept == Some(at) { KEPT } else { input.width as u32 };
             self.launch.operands[at] = Operand {
                 at: input.address,
                 count,
@@ -425,7 +380,8 @@ impl<'a> Launcher<'a> {
         self.writes[index] = written;
         self.launch.step_count += 1;
         self.launch.operand_count += inputs.len() as u32;
-        Ok(())
+        // `writes` no longer has the copy, so no step may join it.
+        if kept.is_some() { self.launch() } else { Ok(()) }
     }
 
     /// Sets the threads per block, of which at most 256 are used.
@@ -453,46 +409,13 @@ impl<'a> Launcher<'a> {
         }
         let steps = &self.launch.steps[..self.launch.step_count as usize];
         let copies_only = steps.iter().all(|step| step.action == Compute::Copy as u32);
-        let kernel = if copies_only { 0 } else { reducing_kernel(self.dtype) };
-        let blocks = if self.blocks == 0 {
-            let wanted: u64 =
-                steps.iter().map(|step| step.bytes.div_ceil(16 * u64::from(self.threads))).sum();
-            let fit = self.current.device.multiprocessors * KERNELS[kernel].1 * (THREADS / self.threads);
-            wanted.min(fit.into()).max(1) as u32
-        } else {
-            self.blocks
-        };
+        let kernel = if copies_only { self.kernels.copy } else { self.kernels.reduce(self.dtype) };
+        let shape = kernel.shape(self.blocks, self.threads, steps.iter().map(|step| step.bytes));
         static STAMPS: AtomicU64 = AtomicU64::new(1);
         self.launch.stamp = STAMPS.fetch_add(1, Relaxed);
         // SAFETY: it is the kernel's argument, and the caller of `new` vouches for its addresses.
-        let result = unsafe {
-            self.stream.launch(self.current, self.kernels.steps[kernel], [blocks, self.threads], &self.launch)
-        };
+        let result = unsafe { self.stream.launch(self.current, kernel.handle, shape, &self.launch) };
         (self.launch.step_count, self.launch.operand_count, self.launch.note_count) = (0, 0, 0);
         result
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn the_ptx_has_every_kernel_with_our_argument() {
-        for (name, _) in KERNELS {
-            let name = name.to_str().unwrap();
-            assert!(
-                PTX.contains(&format!(".align 16 .b8 {name}_param_0[{}]", size_of::<Launch>())),
-                "{name}"
-            );
-        }
-    }
-
-    #[test]
-    fn the_ptx_neither_fuses_nor_flushes() {
-        assert!(PTX.contains("add.rn.f32") && PTX.contains("div.rn.f32"));
-        for instruction in ["fma.", "mad.rn", ".ftz", ".approx", "add.f32", "mul.f32", "add.f64", "mul.f64"] {
-            assert!(!PTX.contains(instruction), "{instruction}");
-        }
     }
 }

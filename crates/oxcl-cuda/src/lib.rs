@@ -10,8 +10,10 @@
 mod device;
 mod driver;
 mod event;
+pub mod joint;
 mod launch;
 mod memory;
+mod module;
 pub mod placement;
 mod scatter;
 mod shareable;

@@ -11,7 +11,6 @@ use crate::driver::{Handle, NOT_READY, RowCopy, Rows, WordOp, cuda};
 use crate::{Current, Device};
 
 const NON_BLOCKING: c_uint = 1;
-const EQUAL: u64 = 1;
 const WAIT_64: c_int = 4;
 const WRITE_64: c_int = 5;
 const MOST_WORD_OPS: usize = 255;
@@ -88,6 +87,15 @@ impl Stream {
             NOT_READY => Ok(false),
             status => self.device.driver.check("cuStreamQuery", status).map(|()| true),
         }
+    }
+
+    /// Whether work queued now would certainly wait for no other.
+    pub fn would_start_now(&self) -> Result<bool> {
+        let (_current, mut flags) = (self.device.enter()?, 0);
+        // SAFETY: the stream exists, and `flags` is a valid place for the answer.
+        unsafe { cuda!(self.device.driver, cuStreamGetFlags(self.raw, &mut flags)) }?;
+        // The legacy default stream and all blocking ones wait for each other.
+        Ok(flags & NON_BLOCKING != 0 && self.is_idle()?)
     }
 
     /// Waits until all its work is done.
@@ -263,11 +271,6 @@ impl WordOps {
     /// Adds a wait until the word, read as signed, is at least `value`.
     pub fn wait(&mut self, address: u64, value: u64) {
         self.0.push(WordOp { operation: WAIT_64, address, value, flags_and_padding: [0; 3] });
-    }
-
-    /// Adds a wait until the word is `value`.
-    pub fn wait_for_equal(&mut self, address: u64, value: u64) {
-        self.0.push(WordOp { operation: WAIT_64, address, value, flags_and_padding: [EQUAL, 0, 0] });
     }
 
     /// Queues what was gathered, in order, and forgets it.

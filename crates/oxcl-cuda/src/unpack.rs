@@ -91,6 +91,6 @@ mod tests {
     #[test]
     fn the_ptx_has_the_kernel_with_our_argument() {
         let parameter = format!(".align 16 .b8 oxcl_unpack_param_0[{}]", size_of::<super::Argument>());
-        assert!(crate::launch::PTX.contains(&parameter));
+        assert!(crate::module::PTX.contains(&parameter));
     }
 }

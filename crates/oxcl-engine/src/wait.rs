@@ -63,6 +63,11 @@ impl Patience {
     }
 }
 
+/// Sleeps for a small part of the time already waited, in a wait that nothing can wake, as for a GPU's write.
+pub(crate) fn doze(waited: Duration) {
+    std::thread::sleep((waited / 16).clamp(Duration::from_micros(10), Duration::from_millis(1)));
+}
+
 /// The state of one wait.
 pub struct Waiter<'a> {
     context: &'a Context,

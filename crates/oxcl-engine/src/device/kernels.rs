@@ -4,27 +4,28 @@
 //! an envelope for each receiver: that is a *post*. The stream raises the receivers' flags and waits for its own.
 //! A second kernel checks the envelopes and runs the steps straight from the peers' outboxes. Then the stream
 //! tells the senders that their posts are taken, which lets them use that half again.
+//!
+//! Where processes share a GPU, a switch between them costs more than most kernels do. To save switches, an
+//! all-reduce that fits in both halves is posted whole, and two ranks that start from idle take turns.
 
 use std::collections::{HashMap, VecDeque};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
 use std::sync::{Arc, Mutex};
 
-use oxcl_core::{Cause, Error, ReduceOp, Result, Signature, lock, settings};
+use oxcl_core::{CallKind, Cause, Error, ReduceOp, Result, Signature, lock, settings};
 use oxcl_cuda::{Call, Compute, Envelope, Input, Launcher, Target, Width, spill_slots};
 use oxcl_schedule::{Action, Form, Place, Source, Step};
 
 use super::lockstep::Lockstep;
 use super::outbox::{Flags, Mesh};
 use super::timeline::Board;
-use super::{Queue, Sites, Timeline, Watched, own_fault};
+use super::{Queue, RELEASED, Sites, Timeline, Watched, own_fault};
 use crate::plan::Outgoing;
 use crate::wait::Patience;
 use crate::{Context, Work};
 
 /// Values in the outbox start on multiples of this many bytes, and tiles are multiples of as many elements.
 const GRAIN: usize = 128;
-/// A count that satisfies every wait.
-const RELEASED: u64 = 1 << 62;
 
 /// A wait that a stream has been given.
 #[derive(Clone, Copy)]
@@ -79,6 +80,8 @@ pub(super) struct KernelPath {
     mesh: Mesh,
     /// Threads per block, if a setting names them.
     threads: Option<u32>,
+    /// Whether each rank is a process, and all are on one GPU.
+    is_time_sliced: bool,
     waits: Arc<Waits>,
     pairs: Vec<Pair>,
     /// The half that the next post goes to, and for each half, the posts that it holds.
@@ -98,6 +101,8 @@ struct Tile<'a> {
     /// Elements in a full tile, and how many come before this one.
     len: usize,
     start: usize,
+    /// Whether its post fills both halves.
+    is_double: bool,
     /// The stream's progress on entering the current meeting, as in [`Wait::after`].
     after: u64,
 }
@@ -142,6 +147,7 @@ impl KernelPath {
         timeline.watch(waits.clone());
         Ok(Self {
             threads: context.config.get(&settings::THREADS),
+            is_time_sliced: sites.are_processes_on_one_gpu(),
             context,
             mesh,
             waits,
@@ -155,14 +161,14 @@ impl KernelPath {
         })
     }
 
-    /// The longest tile that fits, from facts that all ranks share.
-    fn tile_len(&self, work: &Work<'_>) -> Result<usize> {
+    /// The longest tile that fits in so many halves, from facts that all ranks share.
+    fn tile_len(&self, work: &Work<'_>, halves: usize) -> Result<usize> {
         let (shape, bounds) = (self.mesh.shape, work.plan.schedule.bounds);
         let slots = bounds.scratch as usize + spill_slots((bounds.peers + bounds.scratch) as usize + 2);
         let fit = |bytes: usize, each: usize| bytes.checked_div(each).unwrap_or(1 << 48);
         let values = if self.pairs.len() == 1 { 0 } else { bounds.values as usize };
         let longest = (work.plan.schedule.longest_message / work.widest_sent()).max(GRAIN);
-        let sent = fit(shape.half, values * work.widest_sent()).min(longest);
+        let sent = fit(halves * shape.half, values * work.widest_sent()).min(longest);
         let len = sent.min(fit(shape.scratch, slots * work.width(Form::Partial))) / GRAIN * GRAIN;
         if len == 0 || bounds.messages as usize > shape.messages() {
             let message = "the algorithm needs more working memory on the GPU; raise OXCL_DEVICE_MEMORY";
@@ -194,15 +200,34 @@ impl KernelPath {
             unsafe { launcher.set_factor_at(address) };
         }
         self.threads.into_iter().for_each(|threads| launcher.set_threads(threads));
-        let mut tile =
-            Tile { work, scratch: self.mesh.scratch, len: self.tile_len(work)?, start: 0, after: 0 };
+        let (single, double) = (self.tile_len(work, 1)?, self.tile_len(work, 2)?);
+        let is_one_round_sum = work.signature.kind == CallKind::AllReduce && work.plan.rounds.len() == 1;
+        let is_double =
+            self.is_time_sliced && is_one_round_sum && work.tiles(single) > 1 && work.tiles(double) == 1;
+        let len = if is_double { double } else { single };
+        let mut tile = Tile { work, scratch: self.mesh.scratch, len, start: 0, is_double, after: 0 };
+        // If two processes have kernels to run at once, the GPU switches between a kernel and the write that
+        // announces it, and has to come back for that. So from idle, the second waits for the first one's post, and
+        // then packs and reduces in one kernel. That costs switches behind an unfinished call, or with more ranks.
+        let goes_second = self.is_time_sliced
+            && is_one_round_sum
+            && (self.context.rank(), self.pairs.len()) == (1, 2)
+            && self.waits.board.done() + 1 == queue.number;
         let rounds = work.plan.schedule.rounds.iter().zip(&work.plan.rounds);
         let mut meeting = 0;
         for index in 0..work.tiles(tile.len) {
             tile.start = index * tile.len;
             for (round, plan) in rounds.clone() {
                 self.meetings += 1;
-                self.post(queue, &mut launcher, &tile, &plan.outgoing)?;
+                let is_second = goes_second && meeting == 0;
+                if is_second {
+                    self.wait(queue, &tile, 0, Flags::posted(0), self.pairs[0].received + 1);
+                }
+                let mut posted = self.post(queue, &mut launcher, &tile, &plan.outgoing)?;
+                if !is_second {
+                    launcher.launch()?;
+                    self.announce(queue, posted.take());
+                }
                 if meeting > 0 {
                     queue.ops.write(self.waits.board.progress_address(), self.meetings);
                     tile.after = self.meetings;
@@ -212,6 +237,7 @@ impl KernelPath {
                     lockstep.meet(work, meeting);
                 }
                 self.collect(queue, &mut launcher, &tile, &round.steps)?;
+                self.announce(queue, posted);
                 meeting += 1;
             }
         }
@@ -229,26 +255,27 @@ impl KernelPath {
         }
     }
 
-    /// Packs the round's sends, and gathers the writes that announce them.
+    /// Gives `launcher` the packing of the round's sends, if it has any, and says into which half.
     fn post(
         &mut self,
         queue: &mut Queue<'_>,
         launcher: &mut Launcher<'_>,
         tile: &Tile<'_>,
         outgoing: &[Outgoing],
-    ) -> Result<()> {
+    ) -> Result<Option<usize>> {
         let sends = |to: &'_ Outgoing| -> bool {
             to.sends.iter().any(|send| tile.count(send.from, send.block).is_some())
         };
         if !outgoing.iter().any(sends) {
-            return Ok(());
+            return Ok(None);
         }
-        let (shape, half, rank) = (self.mesh.shape, self.half, self.context.rank());
-        for &(peer, post) in &self.holds[half] {
+        let halves = if tile.is_double { 0..2 } else { self.half..self.half + 1 };
+        let (shape, half) = (self.mesh.shape, halves.start);
+        for &(peer, post) in self.holds[halves.clone()].iter().flatten() {
             self.wait(queue, tile, peer, Flags::taken(peer), post);
         }
         queue.flush()?;
-        self.holds[half].clear();
+        self.holds[halves.clone()].iter_mut().for_each(Vec::clear);
         self.packed.clear();
 
         let (mut free, mut listed, mut payload) = ([shape.data(half); 2], shape.list(half), 0);
@@ -281,15 +308,19 @@ impl KernelPath {
             {
                 launcher.note(outbox + 8 * word as u64, value)?;
             }
-            self.holds[half].push((to.peer, pair.sent));
-        }
-        launcher.launch()?;
-        for &(peer, post) in &self.holds[half] {
-            queue.ops.write(self.mesh.neighbours[peer].flags.0.address(Flags::posted(rank)), post);
+            self.holds[halves.clone()].iter_mut().for_each(|holds| holds.push((to.peer, pair.sent)));
         }
         self.half ^= 1;
         self.context.bytes_sent.fetch_add(payload, Relaxed);
-        Ok(())
+        Ok(Some(half))
+    }
+
+    /// Gathers the writes that tell the receivers of the post in this half, once that has been launched.
+    fn announce(&self, queue: &mut Queue<'_>, half: Option<usize>) {
+        for &(peer, post) in half.iter().flat_map(|&half| &self.holds[half]) {
+            let flags = &self.mesh.neighbours[peer].flags.0;
+            queue.ops.write(flags.address(Flags::posted(self.context.rank())), post);
+        }
     }
 
     /// Waits for the round's posts, runs its steps, and gathers the writes that say so.

@@ -8,12 +8,11 @@ use std::collections::BTreeMap;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Release};
 use std::sync::{Arc, Mutex, Weak};
-use std::time::Instant;
 
-use oxcl_core::lock;
+use oxcl_core::{Cause, lock};
 
 use super::{Sites, doze};
-use crate::wait::Waiter;
+use crate::wait::{Patience, Waiter};
 use crate::{Context, Work};
 
 /// A position is a call's number, then this many bits that count its meetings.
@@ -29,6 +28,21 @@ pub(super) fn enrol(context: &Context) -> Arc<AtomicU64> {
     positions.retain(|_, position| position.strong_count() > 0);
     positions.insert((context.peers.id(), context.rank()), Arc::downgrade(&position));
     position
+}
+
+/// Waits until `awaited` names no more ranks.
+pub(super) fn wait_for_threads<Ranks: Iterator<Item = usize>>(
+    context: &Context,
+    patience: &Patience,
+    awaited: impl Fn() -> Ranks,
+) -> Result<(), Cause> {
+    let mut waiter = Waiter::new(context, patience, context.peers.is_crowded(context.rank()));
+    while awaited().next().is_some() {
+        if waiter.pause(|| awaited().collect())?.is_some() {
+            doze(waiter.catch_up());
+        }
+    }
+    Ok(())
 }
 
 pub(super) struct Lockstep {
@@ -57,15 +71,8 @@ impl Lockstep {
         let position = work.signature.seq << MEETING_BITS | WHOLE_CALL.min(meeting as u64 + 1);
         self.own.store(position, Release);
         let behind = || self.siblings.iter().filter(move |(_, theirs)| theirs.load(Acquire) < position);
-        let crowded = self.context.peers.is_crowded(self.context.rank());
-        let (mut waiter, start) = (Waiter::new(&self.context, &work.patience, crowded), Instant::now());
-        while behind().next().is_some() {
-            match waiter.pause(|| behind().map(|&(rank, _)| rank).collect()) {
-                Ok(None) => {}
-                Ok(Some(_)) => doze(start.elapsed()),
-                Err(cause) => return self.context.health.report(Some(work.signature), cause),
-            }
-        }
+        wait_for_threads(&self.context, &work.patience, || behind().map(|&(rank, _)| rank))
+            .unwrap_or_else(|cause| self.context.health.report(Some(work.signature), cause));
     }
 
     /// Says that this rank has no more meetings in the call. In an uneven one, others may.

@@ -1,12 +1,13 @@
 //! Runs schedules on device memory, in stream order.
 //!
-//! A call takes one of two paths, and both give the host's bits:
-//! - [`kernels`]: on one host, ranks read each other's outboxes with our kernels.
-//! - [`staged`]: the stream copies the data to pinned memory, where a thread runs the host executor on it. This
+//! A call takes one of three paths, and all give the host's bits:
+//! - `joint`: where all ranks are threads on one GPU, one kernel makes the all-reduce of them all.
+//! - `kernels`: on one host, ranks read each other's outboxes with our kernels.
+//! - `staged`: the stream copies the data to pinned memory, where a thread runs the host executor on it. This
 //!   crosses hosts. It also serves small calls of processes that share a GPU, because any kernel there costs
 //!   a switch between their contexts, and a copy does not.
 //!
-//! Either way no kernel waits for a peer. Streams wait for words in host memory, which a CPU thread can always set.
+//! No kernel waits for a peer. Streams wait for words in host memory, which a CPU thread can always set.
 
 #![allow(unsafe_code)]
 
@@ -14,6 +15,7 @@ mod admitted;
 mod events;
 mod exit;
 mod gate;
+mod joint;
 mod kernels;
 mod lockstep;
 mod monitor;
@@ -26,13 +28,14 @@ mod timeline;
 mod words;
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use oxcl_core::settings::{self, DevicePath};
 use oxcl_core::{CallKind, Cause, Error};
+use oxcl_cuda::joint::MAX_SEATS;
 
 pub use self::admitted::Admitted;
 pub use self::gate::Gate;
+use self::joint::JointPath;
 use self::kernels::KernelPath;
 use self::lockstep::Lockstep;
 pub use self::monitor::Watched;
@@ -43,11 +46,14 @@ use self::staged::{Native, StagedPath};
 pub use self::ticket::Ticket;
 pub(crate) use self::timeline::Board;
 pub use self::timeline::{Queue, Timeline};
-use crate::wait::Patience;
+use crate::wait::{Patience, doze};
 use crate::{Context, Work};
 
-/// Up to this size, the host reduces a buffer in less time than the GPU takes to switch between processes.
-const SMALL_CALL: usize = 1 << 20;
+/// Up to this size for each of up to four ranks, the host reduces a buffer in less time than the GPU takes to
+/// switch between their processes.
+const SMALL_CALL: usize = 256 << 10;
+/// A count that satisfies every wait of a stream.
+const RELEASED: u64 = 1 << 62;
 
 /// Blames this rank for an error of the driver or the system.
 fn own_fault(context: &Context) -> impl Fn(Error) -> Cause + Copy + use<> {
@@ -69,13 +75,9 @@ pub fn twin(context: &Arc<Context>, purpose: &str) -> Arc<Context> {
     twin
 }
 
-/// Sleeps for a small part of the time already waited: nothing can wake a thread when the GPU writes a word.
-fn doze(waited: Duration) {
-    std::thread::sleep((waited / 16).clamp(Duration::from_micros(10), Duration::from_millis(1)));
-}
-
 /// Runs one communicator's collectives on device memory.
 pub struct DeviceExecutor {
+    joint: Option<JointPath>,
     kernels: Option<KernelPath>,
     staged: Option<StagedPath>,
     lockstep: Lockstep,
@@ -87,7 +89,12 @@ impl DeviceExecutor {
         let context = timeline.context();
         let peers = &context.peers;
         let one_host = peers.size() == 1 || context.topology.hosts().len() == 1 && peers.uses_shared_memory();
-        let (kernels, staged) = match context.config.get(&settings::DEVICE_PATH) {
+        let named = context.config.get(&settings::DEVICE_PATH);
+        let joint = one_host
+            && named.is_none()
+            && sites.are_threads_on_one_gpu()
+            && (2..=MAX_SEATS).contains(&peers.size());
+        let (kernels, staged) = match named {
             _ if !one_host => (false, true),
             Some(DevicePath::Host) => (false, true),
             Some(_) => (true, false),
@@ -96,6 +103,8 @@ impl DeviceExecutor {
         let stage = || StagedPath::new(timeline, Box::new(Native::new(context)?));
         Ok(Self {
             lockstep: Lockstep::new(context.clone(), sites),
+            // Before the next, in which the ranks meet.
+            joint: joint.then(|| JointPath::new(timeline)).transpose().map_err(own_fault(context))?,
             kernels: kernels.then(|| KernelPath::new(sites, timeline, patience)).transpose()?,
             staged: staged.then(stage).transpose().map_err(own_fault(context))?,
         })
@@ -105,7 +114,7 @@ impl DeviceExecutor {
     pub fn through(sites: &Sites, timeline: &Timeline, exchanger: Box<dyn Exchanger>) -> Result<Self, Cause> {
         let context = timeline.context();
         let staged = Some(StagedPath::new(timeline, exchanger).map_err(own_fault(context))?);
-        Ok(Self { kernels: None, staged, lockstep: Lockstep::new(context.clone(), sites) })
+        Ok(Self { joint: None, kernels: None, staged, lockstep: Lockstep::new(context.clone(), sites) })
     }
 
     /// Queues `work` on a stream. If other threads of this process are ranks on the same GPU, it waits for
@@ -124,7 +133,8 @@ impl DeviceExecutor {
         let longest = work.input_layout.longest().max(work.output_layout.longest());
         let bytes = longest * work.plan.schedule.blocks as usize * work.signature.dtype.size();
         // The ranks of a pairwise call have different sizes, and must still take the same path.
-        let small = bytes <= SMALL_CALL && !work.signature.is_pairwise();
+        let limit = SMALL_CALL * timeline.context().peers.size().min(4);
+        let small = bytes <= limit && !work.signature.is_pairwise();
         let own_fault = own_fault(timeline.context());
         timeline.submit(on, work.signature, work.patience.timeout, |queue| {
             queue.factor_at = factor_at;
@@ -138,12 +148,13 @@ impl DeviceExecutor {
             }
             // SAFETY: the caller's promise.
             unsafe {
-                match (&mut self.kernels, &mut self.staged) {
-                    (Some(kernels), staged) if !small || staged.is_none() => {
+                match (&self.joint, &mut self.kernels, &mut self.staged) {
+                    (Some(joint), ..) if joint::covers(&work.signature) => joint.run(queue, work),
+                    (_, Some(kernels), staged) if !small || staged.is_none() => {
                         kernels.run(queue, work, &self.lockstep)
                     }
-                    (_, Some(staged)) => staged.run(queue, work, &self.lockstep),
-                    (_, None) => unreachable!("`new` sets up at least one path"),
+                    (.., Some(staged)) => staged.run(queue, work, &self.lockstep),
+                    (.., None) => unreachable!("`new` sets up at least one path"),
                 }
             }
             .map_err(own_fault)?;

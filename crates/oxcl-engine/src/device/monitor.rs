@@ -142,6 +142,8 @@ pub(super) fn run(shared: Arc<Shared>) {
             lookout.iter().for_each(Lookout::ask);
         }
         if health.has_failed() {
+            // The thread that failed it may not have got that far.
+            board.stop();
             board.status().hold.store(0, SeqCst);
         }
         if failed {

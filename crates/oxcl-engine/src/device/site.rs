@@ -101,6 +101,17 @@ impl Sites {
         self.all.iter().filter(|&&site| site == self.all[rank]).count() > 1
     }
 
+    /// Whether all ranks are in one process, and on one GPU.
+    pub(super) fn are_threads_on_one_gpu(&self) -> bool {
+        self.all.iter().all(|site| *site == self.all[0])
+    }
+
+    /// Whether all ranks are on one GPU, each in a process of its own.
+    pub(super) fn are_processes_on_one_gpu(&self) -> bool {
+        let processes: HashSet<_> = self.all.iter().map(|site| site.process).collect();
+        processes.len() == self.all.len() && self.all.iter().all(|site| site.gpu == self.all[0].gpu)
+    }
+
     /// Whether some GPU has to switch between the contexts of two ranks.
     pub fn processes_share_a_gpu(&self) -> bool {
         let mut users = HashMap::new();

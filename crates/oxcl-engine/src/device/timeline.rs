@@ -27,7 +27,7 @@ const TEARDOWN: Duration = Duration::from_secs(2);
 
 /// The timeline's words: first the kernels' [`Status`], then these.
 #[derive(Clone)]
-pub(crate) struct Board(Words);
+pub(crate) struct Board(Words, Arc<OnceLock<Box<dyn Fn() + Send + Sync>>>);
 
 impl Board {
     /// The last call that the device has finished.
@@ -62,6 +62,10 @@ impl Board {
         self.0.get(Self::DONE).load(SeqCst).max(self.0.get(Self::SEEN).load(SeqCst))
     }
 
+    pub(super) fn done_address(&self) -> u64 {
+        self.0.address(Self::DONE)
+    }
+
     pub(super) fn note_done(&self, number: u64) {
         self.0.get(Self::SEEN).store(number, SeqCst);
     }
@@ -87,9 +91,20 @@ impl Board {
         self.0.address(Self::PROGRESS)
     }
 
+    /// Spoils every unfinished call.
+    pub(super) fn spoil(&self) {
+        _ = self.0.get(Self::SPOILED).compare_exchange(0, self.done() + 1, SeqCst, SeqCst);
+    }
+
+    /// Has `warn` run whenever the board is stopped, before a stream can get past a spoiled call. It must not block.
+    pub(super) fn before_stop(&self, warn: impl Fn() + Send + Sync + 'static) {
+        self.1.get_or_init(|| Box::new(warn));
+    }
+
     /// Spoils every unfinished call, and makes kernels refuse to run. Only then may waits be cut short.
     pub fn stop(&self) {
-        _ = self.0.get(Self::SPOILED).compare_exchange(0, self.done() + 1, SeqCst, SeqCst);
+        self.spoil();
+        self.1.get().into_iter().for_each(|warn| warn());
         self.status().failed.store(1, SeqCst);
     }
 
@@ -155,6 +170,8 @@ pub struct Queue<'a> {
     /// The address of a pre-multiplied sum's factor, if that is in device memory.
     pub(super) factor_at: Option<u64>,
     pub(super) ops: &'a mut WordOps,
+    /// Whether a kernel says when the call is done, so that the stream need not.
+    pub(super) is_marked: bool,
 }
 
 impl Queue<'_> {
@@ -181,7 +198,8 @@ impl Timeline {
     /// A timeline with no call yet. It takes no communication.
     pub fn new(context: Arc<Context>, device: &'static Device) -> Result<Self> {
         let (words, pin) = Words::private(device, 8 * (Board::QUEUED + 1))?;
-        let (board, state) = (Board(words), State { kept: vec![Box::new(pin)], ..State::default() });
+        let (board, state) =
+            (Board(words, Arc::default()), State { kept: vec![Box::new(pin)], ..State::default() });
         let shared = Arc::new(Shared {
             context: context.clone(),
             board: board.clone(),
@@ -292,7 +310,7 @@ impl Timeline {
     ) -> Result<(), Cause> {
         let (shared, own_fault, stream) = (&self.shared, super::own_fault(&self.shared.context), on.stream);
         let current = stream.device().enter().map_err(own_fault)?;
-        let done = shared.board.0.address(Board::DONE);
+        let done = shared.board.done_address();
         match &self.last {
             Some((last, place)) if place.id == on.id || shared.board.done() >= last.number => {}
             Some((last, _)) if last.ends_in_event => shared.events.precede(stream).map_err(own_fault)?,
@@ -309,7 +327,14 @@ impl Timeline {
         }
         self.last = Some((entry, on));
 
-        let mut queue = Queue { current: &current, stream, number, factor_at: None, ops: &mut self.ops };
+        let mut queue = Queue {
+            current: &current,
+            stream,
+            number,
+            factor_at: None,
+            ops: &mut self.ops,
+            is_marked: false,
+        };
         // A call that is only half queued must be spoiled before its stream can mark it done.
         let fail = |cause: &Cause| {
             shared.context.health.report(Some(call), cause.clone());
@@ -321,6 +346,8 @@ impl Timeline {
         let outcome = flushed.and_then(|()| body(&mut queue)).inspect_err(fail);
         let ended = if ends_in_event {
             shared.events.record(number, stream)
+        } else if queue.is_marked {
+            Ok(())
         } else {
             queue.ops.write(done, number);
             queue.flush()

@@ -14,11 +14,10 @@ use oxcl_transport::{Doorbell, HAS_SHARED_MEMORY, Lane, LinkError, Mapping, Peer
 use super::line::Lines;
 use super::part::{Data, Part};
 use super::signals::Signals;
-use super::track::doze;
 use super::{Listing, Peer, Shared, Window, server};
 use crate::Context;
 use crate::device::catch_up;
-use crate::wait::{Patience, Waiter};
+use crate::wait::{Patience, Waiter, doze};
 
 /// How long a drop waits for the driver to take our memory back. It may be held up by other streams.
 const TEARDOWN: Duration = Duration::from_secs(2);

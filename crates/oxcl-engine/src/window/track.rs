@@ -21,7 +21,7 @@ use oxcl_transport::Mapping;
 use super::part::{Data, Part};
 use super::{Access, Condition, Shared, Signal};
 use crate::Context;
-use crate::wait::{Patience, Waiter};
+use crate::wait::{Patience, Waiter, doze};
 
 /// The most streams that can have unfinished calls on one window.
 const MOST_TRACKS: usize = 16;
@@ -36,11 +36,6 @@ const OPEN: u64 = 1 << 62;
 
 /// The pinned memory that no track is using. It is never freed, since unpinning waits for every stream of the GPU.
 static SPARE: Mutex<Vec<(usize, Pinned<Mapping>)>> = Mutex::new(Vec::new());
-
-/// Sleeps for a small part of the time already waited: nothing can wake a thread when the GPU writes a word.
-pub(super) fn doze(waited: Duration) {
-    std::thread::sleep((waited / 16).clamp(Duration::from_micros(10), Duration::from_millis(1)));
-}
 
 #[derive(Clone, Copy)]
 pub(super) enum Action {

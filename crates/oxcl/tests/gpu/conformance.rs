@@ -13,18 +13,27 @@ enum Extent {
     Short,
     /// Short, and on the default stream, which all threads share.
     DefaultStream,
+    /// All-reduces that fill one half of a small outbox, both, and more, in turn.
+    Doubles,
 }
 
 fn extent(argument: &str) -> Extent {
     match argument {
         "short" => Extent::Short,
         "default stream" => Extent::DefaultStream,
+        "doubles" => Extent::Doubles,
         _ => Extent::Full,
     }
 }
 
 fn conform(comm: Communicator, stream: Stream, extent: Extent) {
     let (ranks, space) = (comm.world_size(), OnDevice::new(stream, extent == Extent::DefaultStream));
+    if extent == Extent::Doubles {
+        let lengths = [13_000, 13_057, 9, 26_112, 26_112, 26_113, 20_001, 13_056, 20_001];
+        let sum = |len| Case::new(CallKind::AllReduce, DataType::F32, OpKind::Sum, len);
+        conformance::check(&comm, &space, &lengths.map(sum));
+        return comm.close().unwrap();
+    }
     if extent == Extent::Full {
         conformance::check(&comm, &space, &conformance::every_type_and_op(ranks, &[0, 3, 20_001]));
     }
@@ -90,8 +99,16 @@ pub fn register(suite: &mut Suite) {
     let others = [
         ("pinned", processes(3, "pinned")),
         ("host", processes(3, "host").argument("short")),
-        ("many_tiles", threads("3 short").env("OXCL_DEVICE_MEMORY", "256K")),
+        (
+            "many_tiles",
+            threads("3 short").env("OXCL_DEVICE_MEMORY", "256K").env("OXCL_DEVICE_PATH", "kernels"),
+        ),
+        (
+            "posts_in_both_halves",
+            processes(2, "kernels").env("OXCL_DEVICE_MEMORY", "128K").argument("doubles"),
+        ),
         ("more_inputs_than_a_kernel_takes", threads("18 short").env("OXCL_DEVICE_MEMORY", "16M")),
+        ("as_many_threads_as_a_kernel_takes", threads("16 short").env("OXCL_DEVICE_MEMORY", "16M")),
         ("threads_on_the_default_stream", threads("3 default stream")),
         ("threads_through_the_host", threads("3 default stream").env("OXCL_DEVICE_PATH", "host")),
         ("threads_and_processes", native("conform on two threads each", 2)),
@@ -107,9 +124,13 @@ pub fn register(suite: &mut Suite) {
     add(suite, "conformance::nccl", has_nccl, || drop(nccl("conform on nccl", 2).run()));
     for tool in ["memcheck", "racecheck"] {
         let words = ["compute-sanitizer", "--error-exitcode=1", "--report-api-errors=no", "--tool", tool];
-        let job = processes(2, "kernels").argument("short").wrapper(|_| words.map(String::from).into());
-        add(suite, format!("conformance::sanitizer::{tool}"), has_sanitizer, || {
-            assert!(job.run().iter().all(|output| output.contains("SUMMARY: 0 ")));
-        });
+        for (name, job) in
+            [("processes", processes(2, "kernels").argument("short")), ("threads", threads("2 short"))]
+        {
+            let job = job.wrapper(|_| words.map(String::from).into());
+            add(suite, format!("conformance::sanitizer::{tool}::{name}"), has_sanitizer, || {
+                assert!(job.run().iter().all(|output| output.contains("SUMMARY: 0 ")));
+            });
+        }
     }
 }

@@ -12,6 +12,7 @@ mod plugins;
 mod routing;
 #[path = "../sparse/device.rs"]
 mod sparse;
+mod threads;
 mod tracing;
 mod transfers;
 mod tuning;
@@ -125,6 +126,7 @@ fn main() {
     faults::register(&mut suite);
     routing::register(&mut suite);
     sparse::register(&mut suite);
+    threads::register(&mut suite);
     transfers::register(&mut suite);
     gloo::register(&mut suite);
     plugins::register(&mut suite);
