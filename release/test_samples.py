@@ -5,6 +5,7 @@ What oxcl reads must still mean the same. What it writes must still have every f
 
 import json
 import pickle
+import re
 import shutil
 import subprocess
 from pathlib import Path
@@ -75,7 +76,10 @@ def stored(request):
 def load(path):
     if path.suffix == ".jsonl":
         return [json.loads(line) for line in path.read_text().splitlines()]
-    return json.loads(path.read_text()) if path.suffix == ".json" else pickle.loads(path.read_bytes())
+    if path.suffix == ".json":
+        return json.loads(path.read_text())
+    # The flight recorder has the ids of communicators as keys.
+    return pickle.loads(re.sub(rb"[0-9a-f]{16}", b"0" * 16, path.read_bytes()))
 
 
 def losses(old, new, path=""):

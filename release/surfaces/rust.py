@@ -9,8 +9,8 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-# Their methods belong to other people's crates.
-FOREIGN = {"f16", "bf16", "F8E4M3", "F8E5M2"}
+# Their methods belong to the crate `half`.
+FOREIGN = {"f16", "bf16"}
 # Traits that only some compilers have, or that no program can name.
 UNSTABLE = re.compile(r"\b(Freeze|UnsafeUnpin|StructuralPartialEq|TrivialClone) for ")
 HEADER = re.compile(r'<section id="[^"]*" class="([^"]*)">.*?<h[34] class="code-header">(.*?)</h[34]>', re.S)

@@ -1,10 +1,10 @@
 //! One-sided calls on windows: memory of which each rank has a part that the others write and read.
 //!
 //! A rank reaches each part by one route, for data and signals alike, which is what keeps them in order:
-//! - Directly, where it has the [`part`] mapped. That is its own, and allocated ones inside its host.
-//! - Over a [`line`] to the owner's [`server`] thread.
+//! - Directly, where it has the `part` mapped. That is its own, and allocated ones inside its host.
+//! - Over a `line` to the owner's `server` thread.
 //!
-//! Calls in a stream's order take a [`track`]. Each window is a group of its own, with its own links.
+//! Calls in a stream's order take a `track`. Each window is a group of its own, with its own links.
 
 #![allow(unsafe_code)]
 
