@@ -259,6 +259,10 @@ impl<'a> Request<'a> {
         if holds(self.spec.kind)[0] == Holds::Whole {
             return Some(0);
         }
+        // Parts of an input may overlap, so `parts_are_apart` has to show that no other meets the one that is written.
+        if self.signature.uneven && self.spec.kind == CallKind::ReduceScatter {
+            return None;
+        }
         let layouts = self.layouts(0);
         let [input, output] =
             layouts.map(|layout| layout.span(rank as u32).offset.wrapping_mul(self.input.dtype.size()));

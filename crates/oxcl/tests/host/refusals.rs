@@ -48,6 +48,8 @@ fn bad_arguments_change_nothing(comm: &Communicator) {
     let raw = |data: *mut f32| unsafe { RawBuffer::new(data.cast(), 4, DataType::F32, Memory::Host) };
     let start = out.as_mut_ptr();
     refused(comm.run(Call::all_reduce_into(raw(start), raw(start.wrapping_add(1)), Sum)), "not in place");
+    let (same, whole) = (Parts::at([(0, 4); 2]), raw(start));
+    refused(comm.run(Call::reduce_scatter_v(whole, same, whole, Sum)), "not in place");
     refused(comm.run(Call::all_reduce(raw(std::ptr::null_mut()), Sum)), "is not memory");
     refused(comm.subgroup(&[0, 1, 0]), "rank 0 is listed twice");
     refused(comm.subgroup(&[1 - comm.rank()]), "is not listed");
