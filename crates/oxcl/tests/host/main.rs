@@ -5,6 +5,7 @@ mod asynchronous;
 mod collectives;
 mod numbers;
 mod open_mpi;
+mod pairs;
 mod refusals;
 #[path = "../sparse/mod.rs"]
 mod sparse;
@@ -15,24 +16,32 @@ mod transfers;
 use oxcl::Communicator;
 use oxcl_testkit::{Job, Suite};
 
-/// Adds a test in which `ranks` ranks run `rank`, once on shared memory and once on TCP.
-fn on_both_transports(suite: &mut Suite, name: &'static str, ranks: usize, rank: fn(&Communicator)) {
+/// Adds a test for each of `transports`, in which `ranks` ranks run `rank`.
+fn on_transports(
+    suite: &mut Suite,
+    transports: &[&'static str],
+    name: &'static str,
+    ranks: usize,
+    rank: fn(&Communicator),
+) {
     suite.scenario(name, |_| {
         let comm = Communicator::from_env().unwrap();
         rank(&comm);
         comm.close().unwrap();
     });
-    for transport in ["shm", "tcp"] {
+    for &transport in transports {
         suite.test(format!("{name}::{transport}"), move || {
             Job::new(name, ranks).env("OXCL_TRANSPORT", transport).run();
         });
     }
 }
 
-/// Registers functions under their own names, each with its number of ranks.
+/// Registers functions under their own names, each with its number of ranks. They run on both transports, unless
+/// some are given.
 macro_rules! ranks {
-    ($suite:expr; $($ranks:literal => $function:ident),+ $(,)?) => {
-        $(crate::on_both_transports($suite, stringify!($function), $ranks, $function);)+
+    ($suite:expr; $($rest:tt)+) => { crate::ranks!($suite, ["shm", "tcp"]; $($rest)+) };
+    ($suite:expr, $transports:expr; $($ranks:literal => $function:ident),+ $(,)?) => {
+        $(crate::on_transports($suite, &$transports, stringify!($function), $ranks, $function);)+
     };
 }
 use ranks;
@@ -44,6 +53,7 @@ fn main() {
     collectives::register(&mut suite);
     numbers::register(&mut suite);
     open_mpi::register(&mut suite);
+    pairs::register(&mut suite);
     refusals::register(&mut suite);
     sparse::register(&mut suite);
     subgroups::register(&mut suite);
