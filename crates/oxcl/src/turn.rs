@@ -88,9 +88,11 @@ impl<'a> Turn<'a> {
         let context = &*self.dispatcher.context;
         context.health.result()?;
         let is_barrier = spec.kind == CallKind::Barrier;
-        // SAFETY: the caller vouches for the buffers, and the key says that they have the program's lengths.
-        let begun =
-            if is_barrier { Begun::default() } else { unsafe { host.begin(&repeat.program, &arguments) } };
+        let begun = match is_barrier {
+            true => Begun::default(),
+            // SAFETY: the caller vouches for the buffers, and the key says that they have the program's lengths.
+            false => unsafe { host.begin(&repeat.program, &arguments) },
+        };
         recorded(context, repeat.program.words(arguments.seq), &self.enqueued, || {
             if is_barrier {
                 devices.drain(self.patience)?;
