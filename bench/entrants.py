@@ -9,7 +9,7 @@ from itertools import groupby
 from pathlib import Path
 
 from bench.peers import Mpi
-from bench.programs import TIMEOUT_S, BenchError, Job, build_c, run, run_oxcl, times_of
+from bench.programs import TIMEOUT_S, Job, build_c, run, run_oxcl, times_of
 from bench.results import FOLDER
 from bench.rounds import KIB, MIB, Entrant, plan, repeats, timed
 from bench.trials import DEFAULT, tuned
@@ -55,11 +55,7 @@ def ours(options: Options, job: Job, sizes: Sequence[int]) -> list[Entrant]:
 
 def mpi(peer: Mpi, job: Job, sizes: Sequence[int]) -> list[Entrant]:
     """Enter an MPI with its best settings."""
-    try:
-        peer.install()
-    except BenchError as error:
-        print(f"{peer.name} is left out: {error}", file=sys.stderr)
-        return []
+    peer.install()
     settings = {DEFAULT: {}, **peer.candidates(job)}
     timers = {name: partial(peer.time, job, each) for name, each in settings.items()}
     return tuned(peer.name, (peer.version, peer.environment(job), settings), job, timers, sizes)

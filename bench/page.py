@@ -52,7 +52,8 @@ def replace(page: str, name: str, blocks: Sequence[str]) -> str:
 def provenance(results: Results) -> str:
     """Say where the figures were taken, and from how many runs."""
     rows = [row for contest in results.contests.values() for row in contest.figures.values()]
-    runs = max((len(runs) for row in rows for runs in row.values()), default=0)
+    counts = [len(runs) for row in rows for runs in row.values()] or [0]
+    runs = " to ".join(map(str, sorted({min(counts), max(counts)})))
     return f"<sub>{results.machine.rstrip('.')}. Runs behind a median: {runs}.</sub>"
 
 
