@@ -147,7 +147,7 @@ impl Reactor {
             return oxcl_core::warn!("the store refused a client: its limit is {limit} connections");
         }
         self.last_id += 1;
-        let (id, interest) = (self.last_id, Interest::READABLE | Interest::WRITABLE);
+        let (id, interest) = (self.last_id, session.interest);
         _ = net::tune((&*session.stream).into());
         if self.poll.registry().register(&mut *session.stream, Token(id), interest).is_ok() {
             self.sessions.insert(id, session);
@@ -177,7 +177,14 @@ impl Reactor {
             self.strangers.remove(&id);
         }
         match turn {
-            Turn::Blocked => {}
+            // Never both: Windows reports room to write again after every read that finds nothing.
+            Turn::Blocked(interest) => {
+                if std::mem::replace(&mut session.interest, interest) != interest
+                    && self.poll.registry().reregister(&mut *session.stream, Token(id), interest).is_err()
+                {
+                    self.close(id);
+                }
+            }
             Turn::Unfinished => _ = self.ready.insert(id),
             Turn::Closed => self.close(id),
             Turn::Refused(why) => {

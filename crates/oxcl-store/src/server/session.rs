@@ -3,6 +3,7 @@
 use std::io::{ErrorKind, Read};
 use std::time::Instant;
 
+use mio::Interest;
 use mio::net::TcpStream;
 use oxcl_core::fork::Private;
 
@@ -26,7 +27,7 @@ enum Stage {
 
 /// How a turn ended.
 pub enum Turn {
-    Blocked,
+    Blocked(Interest),
     Unfinished,
     Closed,
     Refused(String),
@@ -36,6 +37,8 @@ pub struct Session {
     pub stream: Private<TcpStream>,
     pub outbox: Outbox,
     pub opened: Instant,
+    /// What its socket is watched for.
+    pub interest: Interest,
     /// Whether it has made a request since it was let in.
     pub has_worked: bool,
     stage: Stage,
@@ -48,7 +51,17 @@ pub struct Session {
 impl Session {
     pub fn new(stream: Private<TcpStream>) -> Self {
         let (outbox, opened, inbox) = (Outbox::default(), Instant::now(), Vec::new());
-        Self { stream, outbox, opened, has_worked: false, stage: Stage::New, inbox, served: 0, needs: 1 }
+        Self {
+            stream,
+            outbox,
+            opened,
+            interest: Interest::READABLE,
+            has_worked: false,
+            stage: Stage::New,
+            inbox,
+            served: 0,
+            needs: 1,
+        }
     }
 
     pub fn is_admitted(&self) -> bool {
@@ -71,7 +84,7 @@ impl Session {
             // requests before it did, and those still count.
             match self.outbox.flush(&*self.stream) {
                 Ok(true) => {}
-                Ok(false) => return Turn::Blocked,
+                Ok(false) => return Turn::Blocked(Interest::WRITABLE),
                 Err(_) => self.outbox = Outbox::default(),
             }
             if self.inbox.len() - self.served >= self.needs {
@@ -92,7 +105,9 @@ impl Session {
             match (&*self.stream).read(&mut scratch[..room]) {
                 Ok(0) => return Turn::Closed,
                 Ok(read) => self.inbox.extend_from_slice(&scratch[..read]),
-                Err(error) if error.kind() == ErrorKind::WouldBlock => return Turn::Blocked,
+                Err(error) if error.kind() == ErrorKind::WouldBlock => {
+                    return Turn::Blocked(Interest::READABLE);
+                }
                 Err(error) if error.kind() == ErrorKind::Interrupted => {}
                 Err(_) => return Turn::Closed,
             }
