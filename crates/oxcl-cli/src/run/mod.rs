@@ -27,6 +27,11 @@ fn preload_list(_: &Config) -> Result<OsString> {
     Err(Failure::Usage("--nccl needs Linux".to_owned()))
 }
 
+/// Unlike a timeout, it may be 0.
+fn grace(text: &str) -> Result<Duration, String> {
+    if text.parse() == Ok(0.0) { Ok(Duration::ZERO) } else { parse::seconds(text) }
+}
+
 #[derive(clap::Args)]
 pub struct Args {
     /// How many ranks to start
@@ -42,7 +47,7 @@ pub struct Args {
     #[arg(long, conflicts_with = "grace", requires = "ranks")]
     keep_going: bool,
     /// How long the other ranks have to exit by themselves after one fails [default: 3]
-    #[arg(long, value_name = "SECONDS", value_parser = parse::seconds, requires = "ranks")]
+    #[arg(long, value_name = "SECONDS", value_parser = grace, requires = "ranks")]
     grace: Option<Duration>,
     /// The program that every rank runs, and its arguments
     #[arg(value_name = "PROGRAM", required = true, trailing_var_arg = true)]

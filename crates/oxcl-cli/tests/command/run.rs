@@ -44,7 +44,7 @@ fn a_missing_program_is_named() {
 #[test]
 fn the_first_failure_is_named_and_the_rest_are_ended() {
     let ended =
-        fails(&mut script("-n 3 --grace 0.1", "[ $RANK = 1 ] && exit 7; sleep 600"), 7, "ending ranks 0");
+        fails(&mut script("-n 3 --grace 0", "[ $RANK = 1 ] && exit 7; sleep 600"), 7, "ending ranks 0");
     assert!(ended.stderr.ends_with("rank 1 failed first: it exited with code 7"), "{ended:?}");
 }
 
