@@ -8,6 +8,7 @@
 mod completion;
 mod context;
 pub mod device;
+mod handover;
 mod health;
 pub mod host;
 pub mod p2p;

@@ -3,19 +3,16 @@
 //! A rank writes only its own outbox, and the flags that it has on its peers' pages. An outbox holds a word
 //! of poison, two envelopes per peer, a list of messages per half, and the two halves, which are used in turn.
 
-use std::io::IoSlice;
-use std::time::Instant;
-
+use oxcl_core::Cause;
 use oxcl_core::fd::{AsFd, BorrowedFd, OwnedFd};
 use oxcl_core::settings::{self, DevicePath};
-use oxcl_core::{Cause, Error};
 use oxcl_cuda::{OwnedStream, Shareable};
 use oxcl_transport::{Lane, LinkError, Port, Socket};
 
 use super::words::Words;
-use super::{Sites, Timeline, doze, own_fault};
-use crate::Context;
-use crate::wait::{Patience, Waiter};
+use super::{Sites, Timeline, own_fault};
+use crate::handover::Handover;
+use crate::wait::Patience;
 
 /// Host memory is the scarcer kind, and the bus is slow enough to hide more meetings.
 const PINNED_HALF: usize = 2 << 20;
@@ -106,58 +103,20 @@ pub(super) struct Mesh {
 }
 
 /// A socket to every other rank, over which they swap single bytes and descriptors.
-struct Handover<'a> {
-    context: &'a Context,
-    patience: Patience,
+struct Exchange<'a> {
+    handover: Handover<'a>,
     sockets: Vec<(usize, Socket)>,
 }
 
-/// Tries until `attempt` names no more ranks to wait for.
-fn until(
-    context: &Context,
-    patience: Patience,
-    mut attempt: impl FnMut() -> Result<Vec<usize>, Cause>,
-) -> Result<(), Cause> {
-    let (mut waiter, start) = (Waiter::new(context, &patience, true), Instant::now());
-    waiter.stop_spinning();
-    loop {
-        let missing = attempt()?;
-        if missing.is_empty() {
-            return Ok(());
+impl<'a> Exchange<'a> {
+    fn open(handover: Handover<'a>, port: &Port) -> Result<Self, Cause> {
+        let (rank, ranks) = (handover.context.rank(), handover.context.peers.size());
+        let sockets = handover.open(port, (0..ranks).filter(|&peer| peer != rank).collect())?;
+        if let Some(&(peer, _)) = sockets.iter().find(|(_, socket)| !socket.is_local()) {
+            let why = "it counts as being on this host, but only TCP leads there; check OXCL_HOST_ID";
+            return Err(LinkError::Unreachable(why.to_owned()).blame(rank, peer));
         }
-        waiter.pause(|| missing)?;
-        doze(start.elapsed());
-    }
-}
-
-impl<'a> Handover<'a> {
-    fn open(context: &'a Context, port: &Port, patience: Patience) -> Result<Self, Cause> {
-        let (rank, mut sockets) = (context.rank(), Vec::new());
-        let mut missing: Vec<_> = (0..context.peers.size()).filter(|&peer| peer != rank).collect();
-        missing.iter().for_each(|&peer| port.request(peer));
-        until(context, patience, || {
-            for (peer, outcome) in port.arrivals() {
-                let socket = outcome.map_err(|error| error.blame(rank, peer))?.into_socket();
-                if !socket.is_local() {
-                    let why = "it counts as being on this host, but only TCP leads there; check OXCL_HOST_ID";
-                    return Err(LinkError::Unreachable(why.to_owned()).blame(rank, peer));
-                }
-                sockets.push((peer, socket));
-                missing.retain(|&other| other != peer);
-            }
-            Ok(missing.clone())
-        })?;
-        sockets.sort_by_key(|&(peer, _)| peer);
-        Ok(Self { context, patience, sockets })
-    }
-
-    fn blame(&self, peer: usize, error: &std::io::Error) -> Cause {
-        use std::io::ErrorKind::{BrokenPipe, ConnectionReset, UnexpectedEof};
-        let error = match error.kind() {
-            BrokenPipe | ConnectionReset | UnexpectedEof => LinkError::Closed,
-            _ => Error::system("hand device memory over", error).into(),
-        };
-        error.blame(self.context.rank(), peer)
+        Ok(Self { handover, sockets })
     }
 
     /// Sends each peer what `give` says, and passes what each has sent to `take`.
@@ -166,22 +125,13 @@ impl<'a> Handover<'a> {
         give: impl Fn(usize) -> (u8, Option<BorrowedFd<'f>>),
         mut take: impl FnMut(usize, u8, Option<OwnedFd>) -> Result<(), Cause>,
     ) -> Result<(), Cause> {
-        let unless = |peer: usize, outcome: std::io::Result<Option<usize>>| match outcome {
-            Ok(moved) => Ok(moved.map_or(vec![peer], |_| Vec::new())),
-            Err(error) => Err(self.blame(peer, &error)),
-        };
         for (peer, socket) in &self.sockets {
             let (byte, file) = give(*peer);
-            until(self.context, self.patience, || {
-                unless(*peer, socket.send(&[IoSlice::new(&[byte])], file))
-            })?;
+            self.handover.give(*peer, socket, byte, file)?;
         }
         for (peer, socket) in &self.sockets {
-            let (mut byte, mut file) = ([0], None);
-            until(self.context, self.patience, || {
-                unless(*peer, socket.recv_with_file(&mut byte, &mut file))
-            })?;
-            take(*peer, byte[0], file)?;
+            let (byte, file) = self.handover.take(*peer, socket)?;
+            take(*peer, byte, file)?;
         }
         Ok(())
     }
@@ -197,10 +147,8 @@ impl Mesh {
         let (context, device) = (timeline.context(), timeline.device());
         let (rank, ranks, own_fault) = (context.rank(), sites.len(), own_fault(context));
         let port = context.peers.port(Lane::DeviceControl, context.doorbell().map_err(own_fault)?);
-        let handover = Handover::open(context, &port, patience)?;
-        let needed = |peer, file: Option<OwnedFd>| {
-            file.ok_or_else(|| LinkError::Malformed("no descriptor for its memory").blame(rank, peer))
-        };
+        let handover = Handover { context, patience };
+        let exchange = Exchange::open(handover, &port)?;
 
         // A pair uses device memory if each can read the other's.
         let allowed =
@@ -210,12 +158,13 @@ impl Mesh {
         let (mut direct, mut all_direct) = (reaches.clone(), reaches_all);
         let (flags, flags_file) = Words::create(timeline, 16 * ranks).map_err(own_fault)?;
         let mut pages = vec![flags; ranks];
-        handover.swap(
+        exchange.swap(
             |peer| (u8::from(reaches[peer]) | u8::from(reaches_all) << 1, Some(flags_file.as_fd())),
             |peer, byte, file| {
                 direct[peer] &= byte & 1 != 0;
                 all_direct &= byte & 2 != 0;
-                pages[peer] = Words::open(timeline, needed(peer, file)?, 16 * ranks).map_err(own_fault)?;
+                pages[peer] =
+                    Words::open(timeline, handover.expect(peer, file)?, 16 * ranks).map_err(own_fault)?;
                 Ok(())
             },
         )?;
@@ -244,10 +193,10 @@ impl Mesh {
             reads: usize::from(!direct),
         };
         let mut neighbours: Vec<_> = pages.into_iter().zip(&direct).map(neighbour).collect();
-        handover.swap(
+        exchange.swap(
             |peer| (0, files[usize::from(!direct[peer])].map(AsFd::as_fd)),
             |peer, _, file| {
-                let file = needed(peer, file)?;
+                let file = handover.expect(peer, file)?;
                 neighbours[peer].outbox = if direct[peer] {
                     let theirs = Shareable::import(device, file.as_fd(), len).map_err(own_fault)?;
                     let address = theirs.address();
@@ -260,7 +209,7 @@ impl Mesh {
             },
         )?;
         // No rank leaves before all have mapped its memory, so that it may exit right after its first call.
-        handover.swap(|_| (0, None), |_, _, _| Ok(()))?;
+        exchange.swap(|_| (0, None), |_, _, _| Ok(()))?;
         let outboxes = [exported.map_or(0, |_| address), pinned.map_or(0, |(words, _)| words.address(0))];
         Ok(Self {
             shape,

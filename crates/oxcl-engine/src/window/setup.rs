@@ -1,15 +1,14 @@
 //! Making a window: this rank's memory, what the ranks tell each other of theirs, and mapping the neighbours'.
 
 use std::any::Any;
-use std::io::{self, ErrorKind, IoSlice};
 use std::sync::{Arc, Mutex, mpsc};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use oxcl_core::fd::{AsFd, OwnedFd};
 use oxcl_core::fork::Maker;
 use oxcl_core::{Cause, Error, Result, settings};
 use oxcl_cuda::{Device, OwnedStream, Shareable, Stream};
-use oxcl_transport::{Doorbell, HAS_SHARED_MEMORY, Lane, LinkError, Mapping, Peers, Socket};
+use oxcl_transport::{Doorbell, HAS_SHARED_MEMORY, Lane, LinkError, Mapping};
 
 use super::line::Lines;
 use super::part::{Data, Part};
@@ -17,7 +16,8 @@ use super::signals::Signals;
 use super::{Listing, Peer, Shared, Window, server};
 use crate::Context;
 use crate::device::catch_up;
-use crate::wait::{Patience, Waiter, doze};
+use crate::handover::Handover;
+use crate::wait::Patience;
 
 /// How long a drop waits for the driver to take our memory back. It may be held up by other streams.
 const TEARDOWN: Duration = Duration::from_secs(2);
@@ -184,13 +184,16 @@ impl Prepared {
         let is_neighbour = |&peer: &usize| {
             peer != rank && group.shares_memory_with(peer) && (offers[peer].mappable || self.offer.mappable)
         };
-        let sockets = handover.open(&group, (0..ranks).filter(is_neighbour).collect())?;
+        let port = group.port(Lane::WindowControl, Arc::new(Doorbell::new().map_err(own_fault)?));
+        let mut sockets = handover.open(&port, (0..ranks).filter(is_neighbour).collect())?;
+        sockets.retain(|(_, socket)| socket.is_local());
         for (peer, socket) in sockets.iter().filter(|_| self.offer.mappable) {
-            self.files.iter().try_for_each(|file| handover.give(*peer, socket, file))?;
+            self.files.iter().try_for_each(|file| handover.give(*peer, socket, 0, Some(file.as_fd())))?;
         }
         for (peer, socket) in sockets.iter().filter(|(peer, _)| offers[*peer].mappable) {
             let files = 1 + usize::from(offers[*peer].exported.is_some());
-            let files: Vec<_> = (0..files).map(|_| handover.take(*peer, socket)).collect::<Result<_, _>>()?;
+            let take = |_| handover.expect(*peer, handover.take(*peer, socket)?.1);
+            let files: Vec<_> = (0..files).map(take).collect::<Result<_, _>>()?;
             peers[*peer].part = self.map(offers[*peer], &files, ranks).map_err(own_fault)?;
         }
 
@@ -221,69 +224,5 @@ impl Prepared {
         };
         // No rank leaves before all have mapped its memory, so that it may exit right after its first call.
         share(Description::default()).map(|_| window)
-    }
-}
-
-/// Passes descriptors between neighbours.
-struct Handover<'a> {
-    context: &'a Context,
-    patience: Patience,
-}
-
-impl Handover<'_> {
-    /// Tries until `attempt` names no more ranks to wait for.
-    fn until(&self, mut attempt: impl FnMut() -> Result<Vec<usize>, Cause>) -> Result<(), Cause> {
-        let (mut waiter, start) = (Waiter::new(self.context, &self.patience, true), Instant::now());
-        loop {
-            let missing = attempt()?;
-            if missing.is_empty() {
-                return Ok(());
-            }
-            if waiter.pause(|| missing)?.is_some() {
-                doze(start.elapsed());
-            }
-        }
-    }
-
-    /// Sockets to those of `missing` that can take a descriptor. Both ends see whether they can.
-    fn open(&self, group: &Peers, mut missing: Vec<usize>) -> Result<Vec<(usize, Socket)>, Cause> {
-        let (rank, mut sockets) = (self.context.rank(), Vec::new());
-        let doorbell = Doorbell::new().map_err(|error| Cause::broken(rank, error))?;
-        let port = group.port(Lane::WindowControl, Arc::new(doorbell));
-        missing.iter().for_each(|&peer| port.request(peer));
-        self.until(|| {
-            for (peer, outcome) in port.arrivals() {
-                let socket = outcome.map_err(|error| error.blame(rank, peer))?.into_socket();
-                sockets.extend(socket.is_local().then_some((peer, socket)));
-                missing.retain(|&other| other != peer);
-            }
-            Ok(missing.clone())
-        })?;
-        Ok(sockets)
-    }
-
-    fn pass(&self, peer: usize, mut attempt: impl FnMut() -> io::Result<Option<usize>>) -> Result<(), Cause> {
-        self.until(|| match attempt() {
-            Ok(moved) => Ok(moved.map_or(vec![peer], |_| Vec::new())),
-            Err(error) => Err(match error.kind() {
-                ErrorKind::BrokenPipe | ErrorKind::ConnectionReset | ErrorKind::UnexpectedEof => {
-                    LinkError::Closed
-                }
-                _ => Error::system("hand a window over", &error).into(),
-            }
-            .blame(self.context.rank(), peer)),
-        })
-    }
-
-    fn give(&self, peer: usize, socket: &Socket, file: &OwnedFd) -> Result<(), Cause> {
-        self.pass(peer, || socket.send(&[IoSlice::new(&[0])], Some(file.as_fd())))
-    }
-
-    fn take(&self, peer: usize, socket: &Socket) -> Result<OwnedFd, Cause> {
-        let mut file = None;
-        self.pass(peer, || socket.recv_with_file(&mut [0], &mut file))?;
-        file.ok_or_else(|| {
-            LinkError::Malformed("no descriptor for its window").blame(self.context.rank(), peer)
-        })
     }
 }
