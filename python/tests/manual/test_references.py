@@ -1,5 +1,6 @@
 """What the manual refers to exists: pages, anchors, files, flags, variables and names in the code."""
 
+import json
 import re
 from functools import cache
 from urllib.parse import unquote, urlsplit
@@ -73,6 +74,13 @@ def test_links_lead_somewhere(page):
 def test_the_readme_lists_every_page():
     readme, *others = PAGES
     assert [page.name for page in others if page.name not in readme.links] == []
+
+
+def test_cargo_run_can_only_mean_the_command():
+    """The README's first command names no program, and the shell of `workshop.py` only pretends to run it."""
+    packages = json.loads(output("cargo", "metadata", "--no-deps", "--format-version=1"))["packages"]
+    targets = [target for package in packages for target in package["targets"]]
+    assert [target["name"] for target in targets if target["kind"] == ["bin"]] == ["oxcl"]
 
 
 def test_the_pages_that_the_code_names_exist():
