@@ -1,6 +1,7 @@
 //! `oxcl run`, with shell scripts as ranks.
 
-use std::io::Write;
+use std::io::{Read, Write};
+use std::net::TcpStream;
 use std::process::Command;
 
 use crate::{DEADLINE, Job, fails, oxcl, succeeds};
@@ -34,6 +35,22 @@ fn ranks_get_torchruns_variables_and_their_arguments_untouched() {
     let line = |rank| format!("{rank} {rank} 2 2 127.0.0.1 True --pin a  $b *");
     assert_eq!(sorted(ended.stdout), [line(0), line(1)]);
     assert_eq!(ended.stderr, "");
+}
+
+#[test]
+fn a_client_that_ignores_the_secret_is_explained_once() {
+    // PyTorch's greeting, and a request for the number of keys.
+    const REQUESTS: [u8; 6] = [0, 0xCE, 0xF7, 0x85, 0x3C, 7];
+    let mut job = Job::start(script("-n 1", "echo $MASTER_PORT; cat").env("OXCL_SECRET", "s"));
+    let address = format!("127.0.0.1:{}", job.lines(1)[0]);
+    for _ in 0..2 {
+        let mut client = TcpStream::connect(&address).unwrap();
+        client.set_read_timeout(Some(DEADLINE)).and_then(|()| client.write_all(&REQUESTS)).unwrap();
+        assert_eq!(client.read(&mut [0]).unwrap(), 0);
+    }
+    drop(job.launcher.stdin.take());
+    let ended = job.finish();
+    assert_eq!((ended.code, ended.stderr.matches("with torchrun").count()), (Some(0), 1), "{ended:?}");
 }
 
 #[test]

@@ -36,6 +36,7 @@ pub struct Reactor {
     accept_after: Option<Duration>,
     starved: bool,
     has_worked: bool,
+    has_explained_secret: bool,
     buffered: usize,
     scratch: Vec<u8>,
 }
@@ -60,6 +61,7 @@ impl Reactor {
             accept_after: None,
             starved: false,
             has_worked: false,
+            has_explained_secret: false,
             buffered: 0,
             scratch: vec![0; 256 << 10],
         };
@@ -191,6 +193,12 @@ impl Reactor {
                 let peer = session.stream.peer_addr().map_or("a client".into(), |peer| peer.to_string());
                 if session.is_admitted() {
                     oxcl_core::warn!("the store hung up on {peer}: {why}");
+                } else if session.owes_proof() && !std::mem::replace(&mut self.has_explained_secret, true) {
+                    // PyTorch says only that it failed to receive. Once, so that no caller can fill the log.
+                    oxcl_core::warn!(
+                        "the store hung up on {peer}, which gave no proof of the secret (OXCL_SECRET). PyTorch's \
+                         client cannot give one: start a PyTorch job that has a secret with torchrun"
+                    );
                 } else {
                     oxcl_core::debug!("the store hung up on {peer}: {why}");
                 }

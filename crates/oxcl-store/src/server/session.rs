@@ -68,6 +68,11 @@ impl Session {
         matches!(self.stage, Stage::Admitted)
     }
 
+    /// Whether it speaks the store's protocol, but has not begun to prove the secret.
+    pub fn owes_proof(&self) -> bool {
+        matches!(self.stage, Stage::Validated)
+    }
+
     pub fn buffered(&self) -> usize {
         self.inbox.len() + self.outbox.copied()
     }
