@@ -45,6 +45,10 @@ impl Read for Timed {
     fn read(&mut self, bytes: &mut [u8]) -> io::Result<usize> {
         let read = self.patiently(|mut stream, left| {
             stream.set_read_timeout(Some(left))?;
+            // On Windows, a read that times out may lose what was just arriving. A peek takes nothing.
+            if cfg!(windows) {
+                stream.peek(&mut [0])?;
+            }
             stream.read(bytes)
         })?;
         if read == 0 { Err(io::Error::new(ErrorKind::UnexpectedEof, "the server hung up")) } else { Ok(read) }
