@@ -4,4 +4,4 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 python -c 'import cupy, torch; print(torch.__version__, torch.cuda.get_device_name())'
-exec python -m pytest -n 6 -k "cuda or gpu" "$@"
+exec python -m pytest -n 6 -k "cuda or gpu" --ignore python/tests/manual "$@"
