@@ -24,6 +24,10 @@ fn low_latency_bytes(kind: CallKind) -> usize {
 /// Past this many bytes, a setting that asks for `ll` draws a warning. It ends a [`size_class`].
 const TOO_LARGE_FOR_LOW_LATENCY: usize = 64 << 10;
 
+/// Past this many bytes, a pair of ranks all-reduces over two sockets, whose locks then contend less. It ends a
+/// [`size_class`].
+const ONE_SOCKET_BYTES: usize = 512 << 10;
+
 /// The cost model tells sizes apart only by their power of two, so that few choices need remembering.
 #[inline]
 pub fn size_class(bytes: usize) -> u32 {
@@ -48,6 +52,13 @@ impl Site<'_> {
         let crowding = if self.crowded || query.device { 2 } else { 1 };
         let fabric = Fabric { device: query.device, shared_memory: self.shared_memory, crowding };
         ranking(query.kind, query.pairwise, bytes, query.dtype, self.topology, fabric)
+    }
+
+    /// The sockets per peer of a host call that names none, if they are more than one.
+    fn channels(&self, query: &Query) -> Option<usize> {
+        let is_apart = !self.shared_memory || self.topology.hosts().len() > 1;
+        let is_large = query.kind == CallKind::AllReduce && query.bytes > ONE_SOCKET_BYTES;
+        (self.topology.ranks() == 2 && is_apart && is_large && !query.device).then_some(2)
     }
 
     /// Every way to run the call, best first.
@@ -230,7 +241,8 @@ impl Policy {
             protocol: reason(1, "the call's size"),
             channels: reason(2, "the default"),
         };
-        let (channels, passed_over) = (draft.channels, draft.passed_over.unwrap_or_default());
+        let channels = draft.channels.or(site.channels(query).filter(|_| backend == Some(Backend::Native)));
+        let passed_over = draft.passed_over.unwrap_or_default();
         Explanation {
             backend,
             algorithm,

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use oxcl_core::reduce::Reducer;
-use oxcl_core::{OpKind, Signature};
+use oxcl_core::{CallKind, OpKind, Signature};
 use oxcl_schedule::{Action, Form, Place, Source};
 use oxcl_transport::{Header, Peers};
 
@@ -101,8 +101,10 @@ impl Program {
                 }
             }
         };
-        let is_large = work.output_layout.longest().saturating_mul(work.plan.schedule.blocks as usize * size)
-            >= LARGE_CALL;
+        // A broadcast has only one buffer.
+        let large = if work.signature.kind == CallKind::Broadcast { 2 * LARGE_CALL } else { LARGE_CALL };
+        let is_large =
+            work.output_layout.longest().saturating_mul(work.plan.schedule.blocks as usize * size) >= large;
         let mut code = old.map_or_else(Code::default, |old| old.code);
         let Code { rounds, outgoing, steps, values } = &mut code;
         _ = (rounds.clear(), outgoing.clear(), steps.clear(), values.clear());
