@@ -27,6 +27,16 @@ fn objects(command: &mut Command) -> Vec<Value> {
 }
 
 #[test]
+fn only_a_distant_pair_takes_two_sockets_and_only_for_a_large_call() {
+    let here = folder("sockets");
+    let cases = [(2, 2, "1M", Some(2)), (2, 2, "512K", None), (2, 1, "1M", None), (4, 4, "1M", None)];
+    for (ranks, hosts, bytes, channels) in cases {
+        let words = format!("explain all-reduce -n {ranks} --hosts {hosts} --bytes {bytes} --json");
+        assert_eq!(objects(&mut within(&here, &words))[0]["channels"].as_u64(), channels, "{words}");
+    }
+}
+
+#[test]
 fn explain_names_what_chose_and_what_was_passed_over() {
     let here = folder("explain");
     fs::write(
