@@ -47,7 +47,8 @@ pub struct Swap {
 
 impl Swap {
     /// Has `read` take each block of the first `len` bytes, and refills it. It is also given the base of the
-    /// slot's lines to claim meanwhile. Were this line by line, loads would wait for stores at the same offset in another page.
+    /// slot's lines to claim meanwhile. Were this line by line, loads would wait for stores that have the same
+    /// offset in another page.
     ///
     /// # Safety
     /// `len` is whole lines, within the slot and within `next`.
